@@ -1,0 +1,195 @@
+//! Keys and tenants: their buckets and their concurrency caps.
+
+use std::collections::BTreeSet;
+
+use anteroom_config::Limits;
+
+use crate::estimate::UsualOutput;
+use crate::registry::{Registry, TenantId};
+use crate::{Bucket, KeyId, Rate, Reason, Refusal, Seconds, Ticket};
+
+#[derive(Default)]
+pub struct Account {
+    requests: Option<Bucket>,
+    tokens: Option<Bucket>,
+    pub cap: Option<u32>,
+    pub running: BTreeSet<Ticket>,
+    pub waiting: u32,
+}
+
+impl Account {
+    pub fn configure(&mut self, now: Seconds, limits: &Limits) {
+        let requests = Rate::new(limits.requests_per_minute, limits.burst_requests);
+        let tokens = Rate::new(limits.tokens_per_minute, limits.burst_tokens);
+        for (bucket, rate) in [(&mut self.requests, requests), (&mut self.tokens, tokens)] {
+            match (bucket.as_mut(), rate) {
+                (Some(bucket), Some(rate)) => bucket.resize(now, rate),
+                (_, rate) => *bucket = rate.map(|rate| Bucket::full(now, rate)),
+            }
+        }
+        self.cap = limits.max_concurrency;
+    }
+
+    /// How many more of its requests may run.
+    pub fn room(&self) -> usize {
+        self.cap.map_or(usize::MAX, |cap| (cap as usize).saturating_sub(self.running.len()))
+    }
+
+    pub fn in_use(&self) -> bool {
+        self.waiting > 0 || !self.running.is_empty()
+    }
+
+    pub fn quota(&self, now: Seconds) -> Quota {
+        let meter = |bucket: &Bucket| Meter { rate: bucket.rate(), level: bucket.level(now) };
+        Quota {
+            requests: self.requests.as_ref().map(meter),
+            tokens: self.tokens.as_ref().map(meter),
+        }
+    }
+}
+
+pub struct Key {
+    pub tenant: TenantId,
+    pub account: Account,
+    pub usual_output: UsualOutput,
+}
+
+#[derive(Default)]
+pub struct Tenant {
+    pub name: String,
+    pub weight: f64,
+    pub account: Account,
+}
+
+/// One bucket at one moment.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Meter {
+    pub rate: Rate,
+    pub level: f64,
+}
+
+impl Meter {
+    pub fn full_in(&self) -> Seconds {
+        match self.rate.burst > 0.0 {
+            true => self.rate.wait(self.level, self.rate.burst),
+            false => 0.0,
+        }
+    }
+}
+
+/// What is left to an account.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Quota {
+    pub requests: Option<Meter>,
+    pub tokens: Option<Meter>,
+}
+
+impl Quota {
+    /// For each kind, the bucket that has less left.
+    pub fn tighter(self, other: Self) -> Self {
+        let pick = |a: Option<Meter>, b: Option<Meter>| {
+            a.into_iter().chain(b).min_by(|a, b| a.level.total_cmp(&b.level))
+        };
+        Self {
+            requests: pick(self.requests, other.requests),
+            tokens: pick(self.tokens, other.tokens),
+        }
+    }
+
+    /// Why these buckets cannot pay for one request that reserves `reserve` tokens, at most a
+    /// full bucket. The longest wait decides, since all must pay at once.
+    pub fn refusal(quotas: &[Self], prompt: f64, reserve: f64) -> Option<Refusal> {
+        let mut worst: Option<Refusal> = None;
+        let mut consider = |reason, retry_after: Seconds| {
+            if retry_after > worst.map_or(0.0, |worst| worst.retry_after) {
+                worst = Some(Refusal { reason, retry_after });
+            }
+        };
+        for quota in quotas {
+            if let Some(Meter { rate, level }) = quota.requests {
+                consider(Reason::RateRequests, rate.wait(level, 1.0));
+            }
+            match quota.tokens {
+                Some(Meter { rate, .. }) if prompt > rate.burst => {
+                    consider(Reason::ExceedsLimit, f64::INFINITY);
+                }
+                Some(Meter { rate, .. }) if rate.burst == 0.0 => {
+                    consider(Reason::RateTokens, f64::INFINITY);
+                }
+                Some(Meter { rate, level }) => {
+                    consider(Reason::RateTokens, rate.wait(level, reserve.min(rate.burst)));
+                }
+                None => {}
+            }
+        }
+        worst
+    }
+}
+
+#[derive(Default)]
+pub struct Accounts {
+    pub keys: Registry<Key>,
+    pub tenants: Registry<Tenant>,
+}
+
+impl Accounts {
+    /// The key's account, then its tenant's.
+    pub fn of(&self, key: KeyId) -> [&Account; 2] {
+        let key = &self.keys[key];
+        [&key.account, &self.tenants[key.tenant].account]
+    }
+
+    pub fn of_mut(&mut self, key: KeyId) -> [&mut Account; 2] {
+        let key = &mut self.keys[key];
+        [&mut key.account, &mut self.tenants[key.tenant].account]
+    }
+
+    /// Whether the key's cap and the tenant's each allow one more.
+    pub fn open(&self, key: KeyId) -> [bool; 2] {
+        self.of(key).map(|account| account.room() > 0)
+    }
+
+    pub fn quotas(&self, now: Seconds, key: KeyId) -> [Quota; 2] {
+        self.of(key).map(|account| account.quota(now))
+    }
+
+    /// Why the key's and the tenant's own limits refuse a request outright.
+    pub fn refusal(&self, now: Seconds, key: KeyId, prompt: f64, reserve: f64) -> Option<Refusal> {
+        if self.of(key).iter().any(|account| account.cap == Some(0)) {
+            return Some(Refusal::forever(Reason::Concurrency));
+        }
+        Quota::refusal(&self.quotas(now, key), prompt, reserve)
+    }
+
+    /// Takes one request and `reserve` tokens, and returns what each token bucket paid.
+    pub fn reserve(&mut self, now: Seconds, key: KeyId, reserve: f64) -> [f64; 2] {
+        self.of_mut(key).map(|account| {
+            account.requests.iter_mut().for_each(|bucket| bucket.charge(now, 1.0));
+            account.tokens.as_mut().map_or(reserve, |bucket| {
+                let amount = reserve.min(bucket.rate().burst);
+                bucket.charge(now, amount);
+                amount
+            })
+        })
+    }
+
+    /// Charges what `used` exceeds the amounts `paid` by.
+    pub fn top_up(&mut self, now: Seconds, key: KeyId, paid: &mut [f64; 2], used: f64) {
+        if paid.iter().all(|&paid| used <= paid) {
+            return;
+        }
+        for (account, paid) in self.of_mut(key).into_iter().zip(paid) {
+            let more = (used - *paid).max(0.0);
+            account.tokens.iter_mut().for_each(|bucket| bucket.charge(now, more));
+            *paid += more;
+        }
+    }
+
+    /// Corrects a reservation to what was really used.
+    pub fn settle(&mut self, now: Seconds, key: KeyId, paid: [f64; 2], requests: f64, tokens: f64) {
+        for (account, paid) in self.of_mut(key).into_iter().zip(paid) {
+            account.requests.iter_mut().for_each(|bucket| bucket.charge(now, requests - 1.0));
+            account.tokens.iter_mut().for_each(|bucket| bucket.charge(now, tokens - paid));
+        }
+    }
+}

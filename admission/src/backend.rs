@@ -1,0 +1,62 @@
+//! One model server: whether it may be used, and whether it can take a request now.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::estimate::Estimate;
+use crate::pacing::{Brief, Gate, Job, Pacer};
+use crate::prefix::PrefixIndex;
+use crate::{Prefix, Seconds, Ticket};
+
+/// The cache assumed of an engine that does not state its size: what an 80 GB GPU has left
+/// beside a mid-sized model. A wrong guess is priced in, because "cached" has a learned cost.
+const ASSUMED_CACHE_TOKENS: f64 = 250_000.0;
+
+/// Best first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    #[default]
+    Up,
+    /// Refusing connections or failing requests. Tried only when no backend is up, since it
+    /// fails fast if it is still broken and serves at once if it is back.
+    Suspect,
+    /// Says that it is not ready, or does not answer.
+    Down,
+}
+
+#[derive(Default)]
+pub struct Backend {
+    pub(crate) name: String,
+    pub(crate) health: Health,
+    pub(crate) running: BTreeSet<Ticket>,
+    pub(crate) pacer: Pacer,
+    pub(crate) prefixes: PrefixIndex,
+    /// After it has refused work, nothing is sent until then, or until a request ends.
+    pub(crate) resting_until: Option<Seconds>,
+}
+
+impl Backend {
+    /// The request as this backend would feel it.
+    pub(crate) fn job(&self, estimate: &Estimate, prefix: &Prefix, streamed: bool) -> Job {
+        let capacity = self.pacer.cache_tokens().unwrap_or(ASSUMED_CACHE_TOKENS);
+        let cached = (estimate.prompt * self.prefixes.held(prefix, capacity)).floor();
+        Job {
+            fresh: estimate.prompt - cached,
+            cached,
+            sequences: estimate.shape.sequences.max(1) as f64,
+            output: estimate.output,
+            streamed,
+        }
+    }
+
+    pub(crate) fn gate(&self, now: Seconds, cap: Option<u32>, brief: &Brief, job: &Job) -> Gate {
+        match (self.resting_until, cap) {
+            (Some(until), _) if until > now => Gate::In(until - now),
+            (_, Some(cap)) if self.running.len() < cap as usize => Gate::Open,
+            (_, Some(_)) => Gate::Full,
+            (_, None) => self.pacer.gate(brief, job),
+        }
+    }
+}

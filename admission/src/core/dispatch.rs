@@ -1,0 +1,186 @@
+//! Moves requests between the queue and the backends.
+
+use super::Admission;
+use crate::pacing::Job;
+use crate::pool::Placement;
+use crate::request::{Claim, Run};
+use crate::{BackendId, Event, Grant, KeyId, PoolId, Reason, Refusal, Seconds, Ticket};
+
+impl Admission {
+    /// Refuses what has run out of time, and dispatches what a gate has opened for.
+    pub fn tick(&mut self, now: Seconds) {
+        if self.next_wake().is_none_or(|wake| wake > now) {
+            return;
+        }
+        self.expire(now);
+        let due = self.pools.listed().filter(|(_, pool)| pool.wake_at.is_some_and(|at| at <= now));
+        for id in due.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.pump(now, id);
+        }
+    }
+
+    fn expire(&mut self, now: Seconds) {
+        while let Some((deadline, slot)) = self.deadlines.first().filter(|first| first.0 <= now) {
+            let timed_out = self.requests[slot].gives_up <= deadline;
+            let reason = if timed_out { Reason::QueueTimeout } else { Reason::Overloaded };
+            self.evict(now, self.ticket(slot), reason);
+        }
+    }
+
+    /// Dispatches from the pool's queue until it is empty or no backend is open.
+    pub(super) fn pump(&mut self, now: Seconds, id: PoolId) {
+        self.pools[id].wake_at = None;
+        if self.pools[id].queue.next().is_none() {
+            return;
+        }
+        self.expire(now);
+        self.pools[id].advance(now);
+        while let Some(ticket) = self.pools[id].queue.next() {
+            let request = &self.requests[ticket.slot];
+            match self.pools[id].place(now, request, self.dry_run) {
+                Placement::On(backend, job) if self.is_too_late(now, request, backend, &job) => {
+                    self.evict(now, ticket, Reason::Overloaded);
+                }
+                Placement::On(backend, job) => {
+                    self.dequeue(now, ticket);
+                    let grant = self.start(now, ticket, backend, job, true);
+                    self.events.push_back(Event::Run(grant));
+                }
+                Placement::Later(wait) => {
+                    self.pools[id].wake_at = Some(now + wait);
+                    return;
+                }
+                // A backend may recover in time; the deadline decides.
+                Placement::Nowhere => return,
+            }
+        }
+    }
+
+    /// Pumps every pool, that with the oldest waiter first: they may compete for a freed cap.
+    pub(super) fn pump_all(&mut self, now: Seconds) {
+        let heads = self.pools.listed().filter_map(|(id, pool)| Some((pool.queue.next()?, id)));
+        let mut heads: Vec<_> = heads.collect();
+        heads.sort_by_key(|head| head.0);
+        for (_, id) in heads {
+            self.pump(now, id);
+        }
+    }
+
+    pub(super) fn enqueue(&mut self, now: Seconds, ticket: Ticket) {
+        let request = &self.requests[ticket.slot];
+        let claim = request.claim;
+        self.deadlines.set(ticket.slot, Some(self.deadline(request)));
+        let open = self.accounts.open(claim.key).map(|open| open || self.dry_run);
+        self.pools[request.pool].queue.lanes[claim.class].push(now, ticket, &claim, open);
+        self.accounts.of_mut(claim.key).into_iter().for_each(|account| account.waiting += 1);
+    }
+
+    pub(super) fn dequeue(&mut self, now: Seconds, ticket: Ticket) {
+        let request = &self.requests[ticket.slot];
+        let claim = request.claim;
+        self.deadlines.set(ticket.slot, None);
+        self.pools[request.pool].queue.lanes[claim.class].remove(now, ticket, &claim);
+        self.accounts.of_mut(claim.key).into_iter().for_each(|account| account.waiting -= 1);
+    }
+
+    pub(super) fn start(
+        &mut self,
+        now: Seconds,
+        ticket: Ticket,
+        id: BackendId,
+        job: Job,
+        waited: bool,
+    ) -> Grant {
+        let request = &mut self.requests[ticket.slot];
+        request.claim.cost = job.cost();
+        let claim = request.claim;
+        let pool = &mut self.pools[request.pool];
+        pool.running += 1;
+        pool.queue.served(now, &claim, waited);
+        pool.totals[claim.class].dispatched(claim.cost, request.is_retry);
+        // Should a backend send it back, it has been counted.
+        request.is_retry = true;
+        let backend = &mut pool.backends[id];
+        backend.running.insert(ticket);
+        backend.prefixes.touch(&request.prefix, job.fresh);
+        let flight = backend.pacer.send(job);
+        request.run = Some(Run {
+            backend: id,
+            flight,
+            sent: now,
+            cached: job.cached,
+            seen: 0.0,
+            streamed: None,
+        });
+        self.change_running(now, &claim, |running| running.insert(ticket));
+        Grant { ticket, pool: self.requests[ticket.slot].pool, backend: id, spared: None }
+    }
+
+    /// Changes what the claim's key and tenant run. Returns whether that opened or closed a cap
+    /// for any waiter.
+    pub(super) fn change_running(
+        &mut self,
+        now: Seconds,
+        claim: &Claim,
+        change: impl Fn(&mut std::collections::BTreeSet<Ticket>) -> bool,
+    ) -> bool {
+        let before = self.accounts.open(claim.key);
+        self.accounts
+            .of_mut(claim.key)
+            .into_iter()
+            .for_each(|account| _ = change(&mut account.running));
+        let open = self.accounts.open(claim.key);
+        let matters = open != before && self.accounts.of(claim.key)[1].waiting > 0 && !self.dry_run;
+        if matters {
+            let lanes = self.pools.all_mut().flat_map(|pool| &mut pool.queue.lanes);
+            lanes.for_each(|lane| lane.set_open(now, claim, open));
+        }
+        matters
+    }
+
+    /// Refuses a waiting request.
+    pub(super) fn evict(&mut self, now: Seconds, ticket: Ticket, reason: Reason) {
+        self.dequeue(now, ticket);
+        let refusal = self.refuse(now, ticket, reason);
+        self.events.push_back(Event::Refuse(ticket, refusal));
+    }
+
+    /// Ends a request that is neither queued nor running, and refunds it.
+    pub(super) fn refuse(&mut self, now: Seconds, ticket: Ticket, reason: Reason) -> Refusal {
+        let request = self.requests.remove(ticket.slot);
+        if let Some(paid) = request.paid {
+            self.accounts.settle(now, request.claim.key, paid, 0.0, 0.0);
+        }
+        match reason {
+            Reason::KeyRemoved | Reason::PoolRemoved => Refusal::forever(reason),
+            _ => self.turn_away(now, request.pool, &request.claim, request.is_retry, reason),
+        }
+    }
+
+    /// A request that its own cap holds back was not refused for lack of capacity.
+    pub(super) fn blame(&self, key: KeyId, reason: Reason) -> Reason {
+        let held = reason != Reason::NoBackend && self.accounts.open(key).contains(&false);
+        if held { Reason::Concurrency } else { reason }
+    }
+
+    /// Counts a refusal and finds it a time to return.
+    pub(super) fn turn_away(
+        &mut self,
+        now: Seconds,
+        id: PoolId,
+        claim: &Claim,
+        is_retry: bool,
+        reason: Reason,
+    ) -> Refusal {
+        let unserved = self.pools[id].usable().next().is_none();
+        let reason = if unserved { Reason::NoBackend } else { self.blame(claim.key, reason) };
+        let (first, takes) = self.next_opening(now, id, claim, reason);
+        let pool = &mut self.pools[id];
+        let lane = &mut pool.queue.lanes[claim.class];
+        if reason.is_lack_of_capacity() {
+            lane.drain.last_shed = Some(now);
+            pool.totals[claim.class].refused(claim.cost, is_retry);
+        }
+        Refusal { reason, retry_after: lane.book_return(now, claim, first, takes) }
+    }
+}

@@ -1,0 +1,182 @@
+//! A running request: its tokens as they stream, and its end.
+
+use super::Admission;
+use crate::estimate::cost;
+use crate::request::{Request, Run};
+use crate::{Ending, Reason, Refusal, Seconds, Settlement, Ticket, Usage, Verdict};
+
+/// How long a backend that refused work is left alone, unless a request of its ends first.
+const REST: Seconds = 0.25;
+
+impl Admission {
+    /// A stream has delivered `tokens` more output tokens, or is estimated to have.
+    pub fn progress(&mut self, now: Seconds, ticket: Ticket, tokens: u64) {
+        let request =
+            self.requests.get_mut(ticket.slot).filter(|found| found.serial == ticket.serial);
+        let Some(Request { run: Some(run), pool: id, claim, estimate, paid, arrived, .. }) =
+            request
+        else {
+            return;
+        };
+        let is_first = run.streamed.is_none();
+        run.seen += tokens as f64;
+        run.streamed = Some((run.streamed.map_or(now, |(first, _)| first), now));
+        if let Some(paid) = paid {
+            self.accounts.top_up(now, claim.key, paid, estimate.prompt + run.seen);
+        }
+        let (id, pool) = (*id, &mut self.pools[*id]);
+        pool.backend_at(now, run.backend).pacer.heard(run.flight, tokens as f64);
+        if is_first {
+            pool.totals[claim.class].ttft.record(now - *arrived);
+            self.pump(now, id);
+        }
+    }
+
+    /// The backend said that it is overloaded. Slows the pace; the request still has to end.
+    pub fn overloaded(&mut self, now: Seconds, ticket: Ticket) {
+        let Some(&Request { run: Some(run), pool, .. }) = self.request(ticket) else { return };
+        let backend = self.pools[pool].backend_at(now, run.backend);
+        backend.pacer.overloaded(run.flight);
+        backend.resting_until = Some(now + REST);
+    }
+
+    /// The backend did not take the request. Decides on it anew, in its old place in the queue.
+    pub fn retry(&mut self, now: Seconds, ticket: Ticket) -> Verdict {
+        let Some(&Request { run: Some(run), pool, claim, .. }) = self.request(ticket) else {
+            return Verdict::Refuse(Refusal::forever(Reason::PoolRemoved));
+        };
+        let reopened = self.release(now, ticket, run, -claim.cost);
+        self.pools[pool].advance(now);
+        let verdict = match self.why_removed(ticket) {
+            Some(reason) => Verdict::Refuse(self.refuse(now, ticket, reason)),
+            None if self.dry_run => self.wave_through(now, ticket, None),
+            None => self.admit(now, ticket),
+        };
+        self.pump_after_release(now, pool, reopened);
+        verdict
+    }
+
+    /// No backend would take the request. Refunds it, and says when to try again.
+    pub fn give_up(&mut self, now: Seconds, ticket: Ticket, reason: Reason) -> Refusal {
+        let Some(&Request { run: Some(run), pool, claim, .. }) = self.request(ticket) else {
+            return Refusal::forever(reason);
+        };
+        let reopened = self.release(now, ticket, run, -claim.cost);
+        let refusal = self.refuse(now, ticket, reason);
+        self.pump_after_release(now, pool, reopened);
+        refusal
+    }
+
+    /// Ends a waiting or running request. A ticket that has already ended is ignored.
+    pub fn finish(&mut self, now: Seconds, ticket: Ticket, ending: Ending) -> Settlement {
+        let Some(request) = self.request(ticket) else { return Settlement::default() };
+        let (pool, claim) = (request.pool, request.claim);
+        let (settlement, reopened) = match request.run {
+            None => {
+                self.dequeue(now, ticket);
+                (Settlement::default(), false)
+            }
+            Some(run) => {
+                let settlement = self.bill(now, request, run, ending);
+                let (prompt, output) = (settlement.prompt as f64, settlement.output as f64);
+                let cached = match ending {
+                    Ending::Served(Some(Usage { cached: Some(cached), .. })) => cached as f64,
+                    _ => run.cached,
+                };
+                if let Ending::Served(usage) = ending {
+                    self.learn(now, ticket, run, usage);
+                }
+                let extra = cost(prompt, cached.min(prompt), output) - claim.cost;
+                (settlement, self.release(now, ticket, run, extra))
+            }
+        };
+        if let Some(paid) = self.requests.remove(ticket.slot).paid {
+            let tokens = settlement.prompt as f64 + settlement.output as f64;
+            self.accounts.settle(now, claim.key, paid, settlement.requests as f64, tokens);
+        }
+        self.pump_after_release(now, pool, reopened);
+        settlement
+    }
+
+    fn bill(&self, now: Seconds, request: &Request, run: Run, ending: Ending) -> Settlement {
+        let ttft = run.streamed.map(|(first, _)| first - request.arrived);
+        // Some replies count only their output.
+        let prompt_of = |usage: Usage| {
+            if usage.prompt > 0 { usage.prompt } else { request.estimate.prompt as u64 }
+        };
+        let (prompt, output) = match ending {
+            Ending::Unsent => return Settlement::default(),
+            Ending::Rejected => (0, 0),
+            Ending::Served(Some(usage)) => (prompt_of(usage), usage.output),
+            // A stream that was cut may have gone on since it last reported.
+            Ending::Cut(Some(usage)) => (prompt_of(usage), usage.output.max(run.seen as u64)),
+            Ending::Served(None) | Ending::Cut(None) => {
+                let output = match request.streamed {
+                    true => run.seen,
+                    false => self.output_by_time(now, request, run),
+                };
+                (request.estimate.prompt as u64, output as u64)
+            }
+        };
+        Settlement { requests: 1, prompt, output, ttft }
+    }
+
+    /// What a backend will have generated for a reply of which nothing was seen.
+    fn output_by_time(&self, now: Seconds, request: &Request, run: Run) -> f64 {
+        let shape = request.estimate.shape;
+        let steps =
+            (now - run.sent) / self.pools[request.pool].backends[run.backend].pacer.step_time();
+        let each = shape.output_limit.map_or(steps, |limit| steps.min(limit as f64));
+        (each * shape.sequences as f64).ceil()
+    }
+
+    fn learn(&mut self, now: Seconds, ticket: Ticket, run: Run, usage: Option<Usage>) {
+        let request = &self.requests[ticket.slot];
+        let (estimate, claim) = (request.estimate, request.claim);
+        let pool = &mut self.pools[request.pool];
+        let sequences = estimate.shape.sequences.max(1) as f64;
+        let counted = usage.map(|usage| usage.output as f64).or(run.streamed.map(|_| run.seen));
+        let output = counted.unwrap_or(estimate.output);
+        if let Some(usage) = usage {
+            pool.estimator.learn(&estimate, usage.prompt);
+        }
+        if counted.is_some() && estimate.shape.sequences > 0 {
+            self.accounts.keys[claim.key].usual_output.add(output / sequences);
+        }
+        pool.mix.held.add(now - run.sent);
+        pool.mix.held_for.add((output / sequences).max(1.0));
+        let gaps = output / sequences - 1.0;
+        let gap = run.streamed.filter(|_| gaps >= 1.0).map(|(first, last)| (last - first) / gaps);
+        gap.inspect(|&gap| pool.totals[claim.class].inter_token.record(gap));
+        let brief = pool.brief();
+        let backend = pool.backend_at(now, run.backend);
+        backend.resting_until = None;
+        backend.pacer.completed(&brief, run.flight, output, gap);
+        // The engine starts to age a prefix only when the request lets go of it.
+        backend.prefixes.touch(&request.prefix, output);
+    }
+
+    /// Takes a request off its backend. Returns whether that reopened a cap.
+    fn release(&mut self, now: Seconds, ticket: Ticket, run: Run, extra_cost: f64) -> bool {
+        let request = &mut self.requests[ticket.slot];
+        request.run = None;
+        let (claim, pool) = (request.claim, &mut self.pools[request.pool]);
+        let backend = pool.backend_at(now, run.backend);
+        backend.running.remove(&ticket);
+        backend.pacer.remove(run.flight);
+        pool.running -= 1;
+        pool.queue.lanes[claim.class].correct(now, &claim, extra_cost);
+        self.change_running(now, &claim, |running| running.remove(&ticket))
+    }
+
+    fn pump_after_release(&mut self, now: Seconds, id: crate::PoolId, reopened: bool) {
+        if reopened {
+            self.pump_all(now);
+        }
+        self.pump(now, id);
+        let pool = &mut self.pools[id];
+        if pool.running == 0 {
+            pool.queue.lanes.iter_mut().for_each(|lane| lane.cancel_returns());
+        }
+    }
+}

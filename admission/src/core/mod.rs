@@ -1,0 +1,63 @@
+//! The state machine. Each file adds one part of its behaviour.
+
+mod arrive;
+mod dispatch;
+mod finish;
+mod forecast;
+mod reconfigure;
+mod report;
+
+use std::collections::VecDeque;
+
+use anteroom_config::Class;
+use slab::Slab;
+
+pub use self::reconfigure::Ids;
+pub use self::report::TenantState;
+use crate::account::Accounts;
+use crate::heap::Heap;
+use crate::pool::Pool;
+use crate::registry::Registry;
+use crate::request::Request;
+use crate::{Event, Seconds, Ticket};
+
+#[derive(Default)]
+pub struct Admission {
+    dry_run: bool,
+    classes: Vec<Class>,
+    accounts: Accounts,
+    pools: Registry<Pool>,
+    /// Bounded by the pools' queues and by what their backends run.
+    requests: Slab<Request>,
+    next_serial: u64,
+    /// Of waiting requests, by slot.
+    deadlines: Heap<Seconds>,
+    /// At most one per waiting request.
+    events: VecDeque<Event>,
+}
+
+impl Admission {
+    /// Call after every other method, until it returns `None`.
+    pub fn poll_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// When [`tick`](Self::tick) is next needed, if nothing else happens first.
+    pub fn next_wake(&self) -> Option<Seconds> {
+        let deadline = self.deadlines.first()?.0;
+        Some(self.pools.listed().filter_map(|(_, pool)| pool.wake_at).fold(deadline, f64::min))
+    }
+
+    fn request(&self, ticket: Ticket) -> Option<&Request> {
+        self.requests.get(ticket.slot).filter(|request| request.serial == ticket.serial)
+    }
+
+    fn ticket(&self, slot: usize) -> Ticket {
+        Ticket { serial: self.requests[slot].serial, slot }
+    }
+
+    fn class_index(&self, name: &str) -> usize {
+        let lowest = self.classes.len().saturating_sub(1);
+        self.classes.iter().position(|class| class.name == name).unwrap_or(lowest)
+    }
+}

@@ -1,0 +1,152 @@
+//! Applies a configuration, and news of backends, without disturbing what is under way.
+
+use anteroom_config::{Config, Mode};
+
+use super::Admission;
+use crate::account::{Key, Tenant};
+use crate::backend::Backend;
+use crate::pool::{Pool, Rules};
+use crate::queue::Queue;
+use crate::{
+    BackendId, EngineReport, Event, Health, KeyId, PoolId, Reason, Seconds, Ticket, Totals,
+};
+
+/// The handles of a configuration's entries, in its order.
+#[derive(Clone, Debug)]
+pub struct Ids {
+    /// By tenant, then key.
+    pub keys: Vec<Vec<KeyId>>,
+    pub pools: Vec<PoolId>,
+}
+
+impl Admission {
+    /// Entries are matched by name. They keep their bucket levels, their running requests and
+    /// what was learned of them, and waiters keep their order and their timeouts.
+    pub fn configure(&mut self, now: Seconds, config: &Config) -> Ids {
+        let slots = self.requests.iter().filter(|(_, request)| request.run.is_none());
+        let mut waiters: Vec<Ticket> = slots.map(|(slot, _)| self.ticket(slot)).collect();
+        waiters.sort();
+        waiters.iter().for_each(|&ticket| self.dequeue(now, ticket));
+
+        self.dry_run = config.mode == Mode::DryRun;
+        let old_classes = std::mem::replace(&mut self.classes, config.classes.clone());
+        let ids = Ids { keys: self.list_accounts(now, config), pools: self.list_pools(config) };
+        let new_index: Vec<usize> =
+            old_classes.iter().map(|old| self.class_index(&old.name)).collect();
+        for pool in self.pools.all_mut() {
+            pool.queue = Queue::new(&config.classes);
+            let totals = std::mem::take(&mut pool.totals);
+            let kept = |name: &String| {
+                let at = old_classes.iter().position(|old| &old.name == name)?;
+                totals.get(at).cloned()
+            };
+            pool.totals = config
+                .classes
+                .iter()
+                .map(|class| kept(&class.name).unwrap_or_else(Totals::default))
+                .collect();
+        }
+        for (_, request) in &mut self.requests {
+            request.claim.class = new_index[request.claim.class];
+            request.claim.weight = self.accounts.tenants[request.claim.tenant].weight;
+        }
+
+        for ticket in waiters {
+            match self.why_removed(ticket) {
+                None => self.enqueue(now, ticket),
+                Some(reason) => {
+                    let refusal = self.refuse(now, ticket, reason);
+                    self.events.push_back(Event::Refuse(ticket, refusal));
+                }
+            }
+        }
+        self.accounts.keys.sweep(|key| key.account.in_use());
+        self.accounts.tenants.sweep(|tenant| tenant.account.in_use());
+        self.pools.sweep(|pool| pool.running > 0);
+        self.pump_all(now);
+        ids
+    }
+
+    fn list_accounts(&mut self, now: Seconds, config: &Config) -> Vec<Vec<KeyId>> {
+        let (keys, tenants) = (&mut self.accounts.keys, &mut self.accounts.tenants);
+        keys.unlist_all();
+        tenants.unlist_all();
+        let list = |entry: &anteroom_config::Tenant| {
+            let tenant = tenants
+                .list(&entry.name, || Tenant { name: entry.name.clone(), ..Tenant::default() });
+            tenants[tenant].weight = entry.weight;
+            tenants[tenant].account.configure(now, &entry.limits);
+            let list_key = |key: &anteroom_config::Key| {
+                let create = || Key {
+                    tenant,
+                    account: Default::default(),
+                    usual_output: Default::default(),
+                };
+                // No name holds a control character.
+                let id = keys.list(&format!("{}\n{}", entry.name, key.name), create);
+                keys[id].account.configure(now, &key.limits);
+                id
+            };
+            entry.keys.iter().map(list_key).collect()
+        };
+        config.tenants.iter().map(list).collect()
+    }
+
+    fn list_pools(&mut self, config: &Config) -> Vec<PoolId> {
+        self.pools.unlist_all();
+        let list = |entry: &anteroom_config::Pool| {
+            let id = self
+                .pools
+                .list(&entry.name, || Pool { name: entry.name.clone(), ..Pool::default() });
+            self.pools[id].rules = Rules::new(entry);
+            id
+        };
+        config.pools.iter().map(list).collect()
+    }
+
+    pub(super) fn why_removed(&self, ticket: Ticket) -> Option<Reason> {
+        let request = &self.requests[ticket.slot];
+        if !self.accounts.keys.is_listed(request.claim.key) {
+            return Some(Reason::KeyRemoved);
+        }
+        (!self.pools.is_listed(request.pool)).then_some(Reason::PoolRemoved)
+    }
+
+    /// Sets a pool's backends and returns their handles in order. One that is left out gets no
+    /// new work and keeps what it runs.
+    pub fn set_backends(&mut self, now: Seconds, id: PoolId, names: &[String]) -> Vec<BackendId> {
+        let Some(pool) = self.pools.listed_mut(id) else { return Vec::new() };
+        pool.backends.unlist_all();
+        let list = |name: &String| {
+            pool.backends.list(name, || Backend { name: name.clone(), ..Backend::default() })
+        };
+        let ids = names.iter().map(list).collect();
+        pool.backends.sweep(|backend| !backend.running.is_empty());
+        self.pump(now, id);
+        ids
+    }
+
+    pub fn set_health(&mut self, now: Seconds, pool: PoolId, id: BackendId, health: Health) {
+        self.update_backend(now, pool, id, |backend| backend.health = health);
+    }
+
+    /// Passes on a reading of the backend's own metrics.
+    pub fn report(&mut self, now: Seconds, pool: PoolId, id: BackendId, report: EngineReport) {
+        self.update_backend(now, pool, id, |backend| backend.pacer.report(report));
+    }
+
+    fn update_backend(
+        &mut self,
+        now: Seconds,
+        id: PoolId,
+        backend: BackendId,
+        update: impl FnOnce(&mut Backend),
+    ) {
+        if let Some(pool) =
+            self.pools.listed_mut(id).filter(|pool| pool.backends.is_listed(backend))
+        {
+            update(pool.backend_at(now, backend));
+            self.pump(now, id);
+        }
+    }
+}

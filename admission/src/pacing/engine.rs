@@ -1,0 +1,316 @@
+//! Our picture of what one engine is doing, built from what a proxy sees.
+//!
+//! Streams show the engine's steps and the end of each prefill. A reply that is not streamed
+//! shows nothing until it is complete, so its progress is played out on the cost model.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::model::{CostModel, Work};
+use crate::Seconds;
+use crate::average::Average;
+
+/// A stretch of streamed steps becomes a measurement once it has lasted this long.
+const WINDOW: Seconds = 0.2;
+/// Replies that are not streamed overlap, so they share one measurement's weight per window,
+/// and this soon after one another they are not measured at all.
+const LEAST_GAP: Seconds = 0.005;
+
+pub type FlightId = usize;
+
+/// A request as the engine will feel it.
+#[derive(Clone, Copy, Debug)]
+pub struct Job {
+    pub fresh: f64,
+    pub cached: f64,
+    /// At least 1.
+    pub sequences: f64,
+    /// Expected, over all sequences.
+    pub output: f64,
+    pub streamed: bool,
+}
+
+impl Job {
+    pub fn prefill(&self) -> Work {
+        Work::prefill(self.fresh, self.cached)
+    }
+
+    pub fn cost(&self) -> f64 {
+        crate::estimate::cost(self.prompt(), self.cached, self.output)
+    }
+
+    fn prompt(&self) -> f64 {
+        self.fresh + self.cached
+    }
+
+    /// Its context halfway through.
+    pub fn commitment(&self) -> f64 {
+        self.prompt() + self.output / 2.0
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
+    pub sequences: f64,
+    /// Tokens of context.
+    pub tokens: f64,
+}
+
+impl Load {
+    pub fn plus(self, sequences: f64, tokens: f64) -> Self {
+        Self { sequences: self.sequences + sequences, tokens: (self.tokens + tokens).max(0.0) }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Flight {
+    pub job: Job,
+    pub sent: Seconds,
+    /// The model's time to its first token, before `lateness`.
+    modelled: Seconds,
+    pub due: Seconds,
+    /// What the engine had been given, this request included.
+    pub load: Load,
+    /// The engine's running totals when it was sent.
+    pub mark: Work,
+    /// The step count at its first token.
+    first_step: Option<f64>,
+    last_heard: Seconds,
+}
+
+#[derive(Default)]
+pub struct Engine {
+    pub model: CostModel,
+    pub flights: Slab<Flight>,
+    /// Flights with no first token yet, oldest first.
+    pub pending: VecDeque<FlightId>,
+    pending_prefill: Work,
+    /// Prefill time sent and not yet worked off.
+    pub backlog: Seconds,
+    /// Flights past their first token, and how many of them are streams.
+    pub decoding: Load,
+    streams: u32,
+    /// All flights, each counted with its `commitment`.
+    committed: Load,
+    /// All the work done so far.
+    pub totals: Work,
+    now: Seconds,
+    last_step: Seconds,
+    /// The start of the stretch being measured.
+    window: Option<(Seconds, Work)>,
+    last_lesson: Seconds,
+    /// Real over modelled time to first token: chunked prefill, tokenizing, the network.
+    real_first: Average<32>,
+    modelled_first: Average<32>,
+}
+
+impl Engine {
+    /// What is in flight, at the size it has or will soon grow to.
+    pub fn load(&self) -> Load {
+        let present =
+            self.decoding.tokens + self.pending_prefill.fresh + self.pending_prefill.cached;
+        Load { tokens: self.committed.tokens.max(present), ..self.committed }
+    }
+
+    /// Sequences seen to be decoding, as opposed to modelled.
+    pub fn streams_running(&self) -> f64 {
+        f64::from(self.streams).min(self.decoding.sequences)
+    }
+
+    pub fn step_time(&self, load: Load) -> Seconds {
+        self.model.time(Work::step(load.sequences, load.tokens))
+    }
+
+    /// How long `job` would take to its first token if it were sent now.
+    pub fn first_token_time(&self, job: &Job) -> Seconds {
+        self.modelled_first_token(job, self.backlog, self.decoding) * self.lateness()
+    }
+
+    /// The same with the engine to itself.
+    pub fn best_first_token_time(&self, job: &Job) -> Seconds {
+        self.modelled_first_token(job, 0.0, Load::default())
+    }
+
+    /// On average it waits out half a step, then takes one of its own.
+    fn modelled_first_token(&self, job: &Job, backlog: Seconds, load: Load) -> Seconds {
+        backlog + self.model.time(job.prefill()) + 1.5 * self.step_time(load)
+    }
+
+    fn lateness(&self) -> f64 {
+        (self.real_first.or(1.0) / self.modelled_first.or(1.0)).clamp(1.0, 10.0)
+    }
+
+    pub fn advance(&mut self, now: Seconds) {
+        // Streams ahead of it in the list say by themselves when they have started.
+        while let Some(&id) = self.pending.iter().take(8).find(|&&id| {
+            let flight = &self.flights[id];
+            !flight.job.streamed && flight.due <= now
+        }) {
+            self.pass_time(self.flights[id].due);
+            self.start_decoding(id);
+        }
+        self.pass_time(now);
+    }
+
+    fn pass_time(&mut self, now: Seconds) {
+        let elapsed = (now - self.now).max(0.0);
+        self.now += elapsed;
+        let prefilling = elapsed.min(self.backlog);
+        self.backlog -= prefilling;
+        if self.streams == 0 && self.decoding.sequences > 0.0 {
+            self.take_steps((elapsed - prefilling) / self.step_time(self.decoding));
+            self.window = None;
+        }
+    }
+
+    fn take_steps(&mut self, steps: f64) {
+        self.totals.steps += steps;
+        self.totals.sequence_steps += steps * self.decoding.sequences;
+        self.totals.context_steps += steps * self.decoding.tokens;
+        self.decoding.tokens += steps * self.decoding.sequences;
+    }
+
+    fn start_decoding(&mut self, id: FlightId) {
+        self.leave_pending(id);
+        let flight = &mut self.flights[id];
+        flight.first_step = Some(self.totals.steps);
+        self.totals.fresh += flight.job.fresh;
+        self.totals.cached += flight.job.cached;
+        self.decoding = self.decoding.plus(flight.job.sequences, flight.job.prompt());
+        self.streams += u32::from(flight.job.streamed);
+    }
+
+    fn leave_pending(&mut self, id: FlightId) {
+        if let Some(at) = self.pending.iter().position(|&other| other == id) {
+            self.pending.remove(at);
+        }
+        self.pending_prefill = self.pending_prefill - self.flights[id].job.prefill();
+        self.backlog = self.backlog.min(self.model.time(self.pending_prefill).max(0.0));
+    }
+
+    pub fn send(&mut self, job: Job) -> FlightId {
+        if self.flights.is_empty() {
+            self.totals = Work::default();
+            self.window = job.streamed.then_some((self.now, self.totals));
+        }
+        let modelled = self.modelled_first_token(&job, self.backlog, self.decoding);
+        self.backlog += self.model.time(job.prefill());
+        self.pending_prefill.fresh += job.fresh;
+        self.pending_prefill.cached += job.cached;
+        self.committed = self.committed.plus(job.sequences, job.commitment());
+        let id = self.flights.insert(Flight {
+            job,
+            sent: self.now,
+            modelled,
+            due: self.now + modelled * self.lateness(),
+            load: self.load(),
+            mark: self.totals,
+            first_step: None,
+            last_heard: self.now,
+        });
+        self.pending.push_back(id);
+        id
+    }
+
+    /// A stream has delivered `tokens` more. `was_stuck` if it waited in the engine's queue.
+    pub fn heard(&mut self, id: FlightId, tokens: f64, was_stuck: bool) {
+        let (now, flight) = (self.now, self.flights[id]);
+        self.flights[id].last_heard = now;
+        let previous_step = self.last_step;
+        if flight.first_step.is_none() {
+            if !was_stuck {
+                self.real_first.add((now - flight.sent).min(4.0 * (flight.due - flight.sent)));
+                self.modelled_first.add(flight.modelled);
+            }
+            let alone = self.streams == 0;
+            if alone {
+                self.take_steps(1.0);
+                self.last_step = now;
+            }
+            self.start_decoding(id);
+            if alone {
+                self.measure(now, true);
+            }
+        } else if now > previous_step {
+            // Each stream reports the pace since it was last heard; only the part of that time
+            // which no other stream has covered adds to the count.
+            let share = (now - previous_step) / (now - flight.last_heard);
+            self.take_steps(tokens / flight.job.sequences * share.min(1.0));
+            self.last_step = now;
+            if share > 0.5 || now - previous_step > WINDOW / 100.0 {
+                self.measure(now - (now - flight.last_heard) / 2.0, false);
+            }
+        }
+    }
+
+    /// Ends the window with a lesson, unless a request sent before `step_began` may be partway
+    /// through its prefill: its cost would fall into one window and its tokens into the next.
+    fn measure(&mut self, step_began: Seconds, first_token: bool) {
+        let now = self.now;
+        let quiet = self.pending.front().is_none_or(|&id| self.flights[id].sent > step_began);
+        let Some((start, mark)) = self.window else {
+            self.window = quiet.then_some((now, self.totals));
+            return;
+        };
+        let (took, work) = (now - start, self.totals - mark);
+        let negligible =
+            || work.steps >= 32.0 && self.model.time(self.pending_prefill) < 0.2 * took;
+        let long_enough = took >= WINDOW || first_token || !self.model.is_trained();
+        if long_enough && (quiet || negligible()) {
+            self.model.learn(now, work, took, (took / WINDOW).min(1.0));
+            self.window = Some((now, self.totals));
+        }
+    }
+
+    /// Learns from a whole reply of `output` tokens that was not streamed.
+    pub fn learn_from_reply(&mut self, id: FlightId, output: f64) {
+        let (now, flight) = (self.now, self.flights[id]);
+        let gap = now - self.last_lesson;
+        if gap < LEAST_GAP && self.model.is_trained() {
+            return;
+        }
+        self.last_lesson = now;
+        let mut work = self.totals - flight.mark;
+        if flight.first_step.is_none() {
+            work.fresh += flight.job.fresh;
+            work.cached += flight.job.cached;
+        }
+        // Its output gives the true number of steps; the model only said how full they were.
+        let full = match work.steps >= 1.0 {
+            true => Load {
+                sequences: work.sequence_steps / work.steps,
+                tokens: work.context_steps / work.steps,
+            },
+            false => flight.load,
+        };
+        work.steps = (output / flight.job.sequences).max(1.0);
+        work.sequence_steps = work.steps * full.sequences;
+        work.context_steps = work.steps * full.tokens;
+        // The few steps of a short reply are mostly waiting for the step before.
+        let weight = (gap / WINDOW).min(1.0) * (work.steps / 16.0).clamp(0.1, 1.0);
+        self.model.learn(now, work, now - flight.sent, weight);
+    }
+
+    pub fn remove(&mut self, id: FlightId) {
+        let Flight { job, first_step, .. } = self.flights[id];
+        match first_step {
+            Some(first_step) => {
+                let context = job.prompt() + (self.totals.steps - first_step) * job.sequences;
+                self.decoding = self.decoding.plus(-job.sequences, -context);
+                self.streams -= u32::from(job.streamed);
+            }
+            None => {
+                // How much of its prefill the window holds is unknown.
+                self.leave_pending(id);
+                self.window = None;
+            }
+        }
+        self.committed = self.committed.plus(-job.sequences, -job.commitment());
+        self.flights.remove(id);
+        if self.flights.is_empty() {
+            (self.decoding, self.committed) = Default::default();
+            (self.pending_prefill, self.backlog) = Default::default();
+        }
+    }
+}

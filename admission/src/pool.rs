@@ -1,0 +1,205 @@
+//! A group of backends with one queue, and the choice between them.
+
+use anteroom_config::Span;
+
+use crate::average::Average;
+use crate::backend::Backend;
+use crate::estimate::Estimator;
+use crate::pacing::{Brief, Gate, Job};
+use crate::queue::Queue;
+use crate::registry::Registry;
+use crate::request::Request;
+use crate::{BackendId, Health, Seconds, Totals};
+
+/// A full backend is looked at again this often: its limits also relax with time.
+const RECHECK: Seconds = 0.1;
+/// A prefix is worth a wait of this many times the prefill that it saves. The wait costs one
+/// request some latency; the saving is capacity for everyone.
+const PATIENCE: f64 = 2.0;
+
+#[derive(Default)]
+pub struct Pool {
+    pub(crate) name: String,
+    pub(crate) rules: Rules,
+    pub(crate) backends: Registry<Backend>,
+    pub(crate) queue: Queue,
+    pub(crate) estimator: Estimator,
+    pub(crate) mix: Mix,
+    /// By class.
+    pub(crate) totals: Vec<Totals>,
+    pub(crate) running: u64,
+    /// When a gate may open by itself, while something waits.
+    pub(crate) wake_at: Option<Seconds>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Rules {
+    pub cap: Option<u32>,
+    pub ttft: Option<Seconds>,
+    pub inter_token: Option<Seconds>,
+    pub max_queue: u64,
+    pub max_queue_bytes: u64,
+    pub probe_interval: Seconds,
+}
+
+impl Rules {
+    pub fn new(config: &anteroom_config::Pool) -> Self {
+        Self {
+            cap: config.max_concurrency_per_backend,
+            ttft: config.objectives.ttft.map(Span::seconds),
+            inter_token: config.objectives.inter_token.map(Span::seconds),
+            max_queue: config.max_queue.into(),
+            max_queue_bytes: config.max_queue_bytes.0,
+            probe_interval: config.health.interval.seconds(),
+        }
+    }
+}
+
+/// The pool's recent traffic.
+#[derive(Default)]
+pub(crate) struct Mix {
+    fresh: Average<128>,
+    cached: Average<128>,
+    output: Average<128>,
+    /// Of requests that were served: how long they ran, and for how many tokens a sequence.
+    pub held: Average<32>,
+    pub held_for: Average<32>,
+}
+
+impl Mix {
+    pub fn add(&mut self, job: &Job) {
+        self.fresh.add(job.fresh);
+        self.cached.add(job.cached);
+        self.output.add(job.output / job.sequences);
+    }
+}
+
+pub(crate) enum Placement {
+    On(BackendId, Job),
+    /// Nothing is open; look again after this long.
+    Later(Seconds),
+    /// No backend is in a state to serve.
+    Nowhere,
+}
+
+impl Pool {
+    pub(crate) fn brief(&self) -> Brief {
+        let Mix { fresh, cached, output, .. } = self.mix;
+        let typical = Job {
+            fresh: fresh.or(0.0),
+            cached: cached.or(0.0),
+            sequences: 1.0,
+            output: output.or(0.0),
+            streamed: true,
+        };
+        Brief { inter_token: self.rules.inter_token, typical }
+    }
+
+    /// The backends that may be given work: those that are up, or else the suspect ones.
+    pub(crate) fn usable(&self) -> impl Iterator<Item = (BackendId, &Backend)> {
+        let best = self.backends.listed().map(|(_, backend)| backend.health).min();
+        let best = best.filter(|&health| health != Health::Down && self.rules.cap != Some(0));
+        self.backends.listed().filter(move |(_, backend)| Some(backend.health) == best)
+    }
+
+    /// Whether one more waiter of this size would break the queue's bounds.
+    pub(crate) fn is_overfull_with(&self, bytes: u64) -> bool {
+        let (waiting, waiting_bytes) = self.queue.size();
+        waiting >= self.rules.max_queue
+            || waiting_bytes.saturating_add(bytes) > self.rules.max_queue_bytes
+    }
+
+    pub(crate) fn advance(&mut self, now: Seconds) {
+        let brief = self.brief();
+        self.backends.all_mut().for_each(|backend| backend.pacer.advance(now, &brief));
+    }
+
+    /// The backend, brought up to `now`.
+    pub(crate) fn backend_at(&mut self, now: Seconds, id: BackendId) -> &mut Backend {
+        let brief = self.brief();
+        let backend = &mut self.backends[id];
+        backend.pacer.advance(now, &brief);
+        backend
+    }
+
+    /// Chooses the least loaded open backend, or one that holds the prompt's prefix if that
+    /// saves more than it costs to wait there. `forced` takes every gate for open.
+    pub(crate) fn place(&self, now: Seconds, request: &Request, forced: bool) -> Placement {
+        struct Choice<'a> {
+            id: BackendId,
+            backend: &'a Backend,
+            job: Job,
+            wait: Seconds,
+        }
+        let (brief, cap) = (self.brief(), self.rules.cap);
+        let load = |choice: &Choice| match cap {
+            Some(_) => (choice.backend.running.len() as f64, 0.0),
+            // Relative to its own speed an untried backend is as good as any, so it gets tried.
+            None if choice.backend.running.is_empty() => (0.0, 0.0),
+            None => (choice.backend.pacer.delay(), choice.backend.running.len() as f64),
+        };
+        let (mut least, mut holder, mut soonest) = (None::<Choice>, None::<Choice>, None);
+        for (id, backend) in self.usable() {
+            let job = backend.job(&request.estimate, &request.prefix, request.streamed);
+            let wait = match backend.gate(now, cap, &brief, &job) {
+                _ if forced => 0.0,
+                Gate::Open => 0.0,
+                Gate::In(wait) => wait,
+                Gate::Full => f64::INFINITY,
+            };
+            soonest = Some(wait.min(soonest.unwrap_or(RECHECK)));
+            let choice = || Choice { id, backend, job, wait };
+            if wait == 0.0 && least.as_ref().is_none_or(|least| load(&choice()) < load(least)) {
+                least = Some(choice());
+            }
+            let better = |other: &Choice| (job.cached, -wait) > (other.job.cached, -other.wait);
+            let may_wait =
+                wait.is_finite() && backend.resting_until.is_none_or(|until| until <= now);
+            if job.cached > 0.0 && may_wait && holder.as_ref().is_none_or(better) {
+                holder = Some(choice());
+            }
+        }
+        let Some(least) = least else {
+            return soonest.map_or(Placement::Nowhere, Placement::Later);
+        };
+        // The holder takes it at once, on credit, so that nobody waits behind it.
+        let holder = holder.filter(|holder| {
+            let pacer = &holder.backend.pacer;
+            let saved = pacer.prefill_time(&Job {
+                cached: 0.0,
+                fresh: holder.job.cached - least.job.cached,
+                ..holder.job
+            });
+            let lost = holder.wait.max(pacer.delay() - least.backend.pacer.delay());
+            let in_time = self.rules.ttft.is_none_or(|ttft| {
+                now + pacer.first_token_time(&holder.job) <= request.arrived + ttft
+            });
+            let balanced = cap.is_none_or(|cap| {
+                holder.backend.running.len() <= least.backend.running.len() + cap as usize / 4
+            });
+            saved > 0.0 && lost <= PATIENCE * saved && in_time && balanced
+        });
+        let chosen = holder.unwrap_or(least);
+        Placement::On(chosen.id, chosen.job)
+    }
+
+    /// The work that one backend gets through in a second, once something is known of it.
+    pub(crate) fn capacity_of(&self, backend: &Backend, brief: &Brief) -> Option<f64> {
+        let requests = || backend.pacer.capacity(brief, self.rules.cap).1;
+        backend.pacer.is_trained().then(|| requests() * brief.typical.cost())
+    }
+
+    /// The same for all usable backends. Those still unknown count as the mean of the rest.
+    pub(crate) fn capacity(&self) -> Option<f64> {
+        let brief = self.brief();
+        let (mut all, mut known, mut sum) = (0.0, 0.0, 0.0);
+        for (_, backend) in self.usable() {
+            all += 1.0;
+            if let Some(capacity) = self.capacity_of(backend, &brief) {
+                known += 1.0;
+                sum += capacity;
+            }
+        }
+        (sum > 0.0).then(|| sum * all / known)
+    }
+}

@@ -1,0 +1,225 @@
+//! One class's waiters, shared between tenants by weighted cost.
+//!
+//! Each tenant has a counter that grows by cost / weight with every dispatch, and the lowest
+//! counter goes next. The cost is an estimate, corrected when the request ends. A tenant that
+//! returns is lifted to the counter last served, so idle time earns nothing.
+//!
+//! Within a tenant each key has its own line. A key or tenant at its concurrency cap is taken
+//! out of the ranking whole, so it blocks nobody and costs nothing to skip.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use foldhash::HashMap;
+
+use super::drain::Drain;
+use super::returns::Returns;
+use crate::heap::Heap;
+use crate::registry::TenantId;
+use crate::request::Claim;
+use crate::{KeyId, Seconds, Ticket};
+
+#[derive(Default)]
+pub(crate) struct Lane {
+    pub min_share: f64,
+    /// Work due to this class under its minimum share.
+    pub owed: f64,
+    pub count: u64,
+    pub bytes: u64,
+    pub drain: Drain,
+    returns: Returns,
+    /// The counter of the tenant last served.
+    clock: f64,
+    /// One flow per tenant and one line per key that has used the lane since the last reload.
+    flows: Vec<Flow>,
+    flow_of: HashMap<TenantId, usize>,
+    lines: HashMap<KeyId, Line>,
+    /// Flows with a request that may run, by counter.
+    ready: Heap<(f64, u64)>,
+    ready_work: f64,
+    ready_weight: f64,
+    /// Flows with waiters, by waiting work per weight, negated.
+    loads: Heap<f64>,
+}
+
+#[derive(Default)]
+struct Flow {
+    weight: f64,
+    counter: f64,
+    open: bool,
+    /// All its waiters, oldest first, and their cost.
+    tickets: VecDeque<Ticket>,
+    work: f64,
+    /// The first waiter of each line that is open, and those lines' cost.
+    heads: BTreeSet<Ticket>,
+    open_work: f64,
+    /// What it now adds to the lane's `ready_work`.
+    counted: f64,
+}
+
+#[derive(Default)]
+struct Line {
+    tickets: VecDeque<Ticket>,
+    work: f64,
+    open: bool,
+}
+
+/// Keeps `tickets` sorted: a request sent back by a backend resumes its old place.
+fn insert(tickets: &mut VecDeque<Ticket>, ticket: Ticket) {
+    tickets.insert(tickets.partition_point(|&other| other < ticket), ticket);
+}
+
+fn remove(tickets: &mut VecDeque<Ticket>, ticket: Ticket) {
+    if let Ok(at) = tickets.binary_search(&ticket) {
+        tickets.remove(at);
+    }
+}
+
+impl Lane {
+    pub fn new(min_share: f64) -> Self {
+        Self { min_share, ..Self::default() }
+    }
+
+    pub fn next(&self) -> Option<Ticket> {
+        self.flows[self.ready.first()?.1].heads.first().copied()
+    }
+
+    pub fn ready_work(&self) -> f64 {
+        self.ready_work.max(0.0)
+    }
+
+    /// `open` says whether the key's cap and the tenant's allow it to run.
+    pub fn push(&mut self, now: Seconds, ticket: Ticket, claim: &Claim, open: [bool; 2]) {
+        self.count += 1;
+        self.bytes += claim.bytes;
+        self.edit(now, claim, |flow, line| {
+            insert(&mut flow.tickets, ticket);
+            insert(&mut line.tickets, ticket);
+            flow.work += claim.cost;
+            line.work += claim.cost;
+            [line.open, flow.open] = open;
+        });
+    }
+
+    pub fn remove(&mut self, now: Seconds, ticket: Ticket, claim: &Claim) {
+        self.count -= 1;
+        self.bytes -= claim.bytes;
+        self.edit(now, claim, |flow, line| {
+            remove(&mut flow.tickets, ticket);
+            remove(&mut line.tickets, ticket);
+            flow.work -= claim.cost;
+            line.work -= claim.cost;
+        });
+    }
+
+    /// Follows a change in whether the claim's key and tenant may run more.
+    pub fn set_open(&mut self, now: Seconds, claim: &Claim, open: [bool; 2]) {
+        if self.flow(claim).is_some_and(|flow| !flow.tickets.is_empty()) {
+            self.edit(now, claim, |flow, line| [line.open, flow.open] = open);
+        }
+    }
+
+    pub fn served(&mut self, now: Seconds, claim: &Claim, waited: bool) {
+        let at = self.flow_index(claim);
+        let flow = &mut self.flows[at];
+        self.clock = self.clock.max(flow.counter);
+        // A tenant that stayed in the queue keeps what a correction gave back to it.
+        flow.counter = if waited { flow.counter } else { self.clock } + claim.cost / claim.weight;
+        self.rank(now, at);
+        if waited {
+            self.drain.dispatched(now, claim.cost);
+        }
+    }
+
+    /// Corrects a tenant's counter by what a request cost beyond its estimate.
+    pub fn correct(&mut self, now: Seconds, claim: &Claim, extra_cost: f64) {
+        let at = self.flow_index(claim);
+        self.flows[at].counter += extra_cost / claim.weight;
+        self.rank(now, at);
+    }
+
+    /// The greatest waiting work per weight, and the newest request of the tenant that has it.
+    pub fn heaviest(&self) -> Option<(f64, Ticket)> {
+        let (negated, at) = self.loads.first()?;
+        Some((-negated, *self.flows[at].tickets.back()?))
+    }
+
+    /// The tenant's waiting work per weight, were `claim` added.
+    pub fn load_with(&self, claim: &Claim) -> f64 {
+        (self.flow(claim).map_or(0.0, |flow| flow.work) + claim.cost) / claim.weight
+    }
+
+    /// While a tenant's own waiters are served, the others get their weights' worth, or all
+    /// that they have queued if that is less.
+    pub fn work_ahead(&self, claim: &Claim) -> f64 {
+        let own = self.flow(claim).map_or(0.0, |flow| flow.counted);
+        (own * self.ready_weight / claim.weight).min(self.ready_work).max(0.0)
+    }
+
+    /// Books a time at which a refused request should come back.
+    pub fn book_return(
+        &mut self,
+        now: Seconds,
+        claim: &Claim,
+        first: Seconds,
+        takes: Seconds,
+    ) -> Seconds {
+        let at = self.flow_index(claim);
+        self.returns.book(now, at, claim.weight, first, takes)
+    }
+
+    pub fn cancel_returns(&mut self) {
+        self.returns.clear();
+    }
+
+    fn flow(&self, claim: &Claim) -> Option<&Flow> {
+        self.flow_of.get(&claim.tenant).map(|&at| &self.flows[at])
+    }
+
+    fn flow_index(&mut self, claim: &Claim) -> usize {
+        *self.flow_of.entry(claim.tenant).or_insert_with(|| {
+            self.flows.push(Flow { weight: claim.weight, ..Flow::default() });
+            self.flows.len() - 1
+        })
+    }
+
+    /// Changes a line and its flow, and brings every index up to date.
+    fn edit(&mut self, now: Seconds, claim: &Claim, change: impl FnOnce(&mut Flow, &mut Line)) {
+        let at = self.flow_index(claim);
+        let (flow, line) = (&mut self.flows[at], self.lines.entry(claim.key).or_default());
+        let offer =
+            |line: &Line| line.tickets.front().filter(|_| line.open).map(|&head| (head, line.work));
+        let before = offer(line);
+        change(flow, line);
+        let after = offer(line);
+        if before.map(|offer| offer.0) != after.map(|offer| offer.0) {
+            before.inspect(|(head, _)| _ = flow.heads.remove(head));
+            flow.heads.extend(after.map(|offer| offer.0));
+        }
+        flow.open_work += after.map_or(0.0, |offer| offer.1) - before.map_or(0.0, |offer| offer.1);
+        self.loads.set(at, (!flow.tickets.is_empty()).then(|| -flow.work / flow.weight));
+        self.rank(now, at);
+    }
+
+    fn rank(&mut self, now: Seconds, at: usize) {
+        let flow = &mut self.flows[at];
+        let head = flow.heads.first().filter(|_| flow.open);
+        match (self.ready.contains(at), head.is_some()) {
+            (false, false) => return,
+            (false, true) => {
+                flow.counter = flow.counter.max(self.clock);
+                self.ready_weight += flow.weight;
+            }
+            (true, false) => self.ready_weight -= flow.weight,
+            (true, true) => {}
+        }
+        let counted = if head.is_some() { flow.open_work } else { 0.0 };
+        self.ready_work += counted - std::mem::replace(&mut flow.counted, counted);
+        self.ready.set(at, head.map(|head| (flow.counter, head.serial)));
+        let backlogged = self.ready.first().is_some();
+        if !backlogged {
+            // Sheds the rounding errors that the sums have gathered.
+            (self.ready_work, self.ready_weight) = (0.0, 0.0);
+        }
+        self.drain.set_backlogged(now, backlogged);
+    }
+}

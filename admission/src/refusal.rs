@@ -1,0 +1,61 @@
+//! Why a request was not served, and when to try again.
+
+use crate::Seconds;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reason {
+    RateRequests,
+    RateTokens,
+    /// Held back by its own key's or tenant's cap.
+    Concurrency,
+    /// The prompt alone is more than a token bucket holds.
+    ExceedsLimit,
+    QueueFull,
+    QueueTimeout,
+    /// Predicted to miss its deadline.
+    Overloaded,
+    NoBackend,
+    /// A reload removed its key.
+    KeyRemoved,
+    /// A reload removed its pool.
+    PoolRemoved,
+}
+
+impl Reason {
+    /// The error code that clients see.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::RateRequests => "rate_limit_requests",
+            Self::RateTokens => "rate_limit_tokens",
+            Self::Concurrency => "rate_limit_concurrency",
+            Self::ExceedsLimit => "request_exceeds_limit",
+            Self::QueueFull => "queue_full",
+            Self::QueueTimeout => "queue_timeout",
+            Self::Overloaded => "overloaded",
+            Self::NoBackend => "no_backend",
+            Self::KeyRemoved => "invalid_api_key",
+            Self::PoolRemoved => "model_not_found",
+        }
+    }
+
+    /// Whether more backends would have helped.
+    pub fn is_lack_of_capacity(self) -> bool {
+        matches!(self, Self::QueueFull | Self::QueueTimeout | Self::Overloaded | Self::NoBackend)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Refusal {
+    pub reason: Reason,
+    /// Infinite when waiting cannot help.
+    pub retry_after: Seconds,
+}
+
+impl Refusal {
+    /// SDKs treat longer waits each in their own way.
+    pub const LONGEST_OBEYED: Seconds = 60.0;
+
+    pub fn forever(reason: Reason) -> Self {
+        Self { reason, retry_after: f64::INFINITY }
+    }
+}

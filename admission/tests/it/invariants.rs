@@ -1,0 +1,266 @@
+//! Random arrivals, endings, cancels, retries, outages and reloads, checked after every step
+//! against books kept here.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anteroom_admission::*;
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom, seq::IteratorRandom};
+
+use crate::rig::*;
+
+const TENANTS: usize = 3;
+/// So large and so slow that it never fills up or runs dry, and every token can be accounted for.
+const BUCKET: &str = "tokens_per_minute: 1, burst_tokens: 100000000";
+const FIRST_DRAW: u64 = 1_000_000;
+
+fn random_config(random: &mut StdRng, paced: bool) -> String {
+    let mut maybe = |name: &str| {
+        random
+            .random_bool(0.6)
+            .then(|| format!("{name}: {},", random.random_range(1..4)))
+            .unwrap_or_default()
+    };
+    let tenants: String = (0..TENANTS)
+        .map(|t| {
+            let keys: String = (0..2)
+                .map(|k| format!("{{name: k{k}, KEY, limits: {{{}}}}},", maybe("max_concurrency")))
+                .collect();
+            format!(
+                "{{name: t{t}, {} limits: {{{} {BUCKET}}}, keys: [{keys}]}},",
+                maybe("weight"),
+                maybe("max_concurrency")
+            )
+        })
+        .collect();
+    let pools: String = (0..2)
+        .map(|p| {
+            let backends = ["'http://a'", "'http://a', 'http://b'", "'http://b', 'http://c'"]
+                .choose(random)
+                .unwrap();
+            let cap = format!("max_concurrency_per_backend: {}", random.random_range(1..4));
+            let limit = if paced { "objectives: {ttft: 3s, inter_token: 50ms}" } else { &cap };
+            format!(
+                "{{name: p{p}, backends: [{backends}], max_queue: {}, {limit}}},",
+                random.random_range(0..12)
+            )
+        })
+        .collect();
+    let classes = [
+        "",
+        "classes: [{name: batch, queue_timeout: 3s}, {name: standard, queue_timeout: 1s, min_share: 0.3}]",
+    ];
+    format!("{}\npools: [{pools}]\ntenants: [{tenants}]", classes.choose(random).unwrap())
+}
+
+struct Books {
+    rig: Rig,
+    waiting: BTreeMap<Ticket, Ask>,
+    running: BTreeMap<Ticket, (Ask, BackendId)>,
+    health: HashMap<(usize, BackendId), Health>,
+    charged: [u64; TENANTS],
+}
+
+impl Books {
+    fn count(&self, matches: impl Fn(&Ask, BackendId) -> bool) -> u32 {
+        self.running.values().filter(|(ask, backend)| matches(ask, *backend)).count() as u32
+    }
+
+    fn own_caps_allow(&self, ask: &Ask) -> bool {
+        let tenant = &self.rig.config.tenants[ask.tenant];
+        let (tenant_cap, key_cap) =
+            (tenant.limits.max_concurrency, tenant.keys[ask.key].limits.max_concurrency);
+        tenant_cap.is_none_or(|cap| self.count(|other, _| other.tenant == ask.tenant) < cap)
+            && key_cap.is_none_or(|cap| {
+                self.count(|other, _| (other.tenant, other.key) == (ask.tenant, ask.key)) < cap
+            })
+    }
+
+    fn load(&self, pool: usize, backend: BackendId) -> u32 {
+        self.count(|other, on| (other.pool, on) == (pool, backend))
+    }
+
+    fn follow(&mut self, ask: Ask, verdict: Verdict) {
+        match verdict {
+            Verdict::Run(grant) => {
+                assert!(self.own_caps_allow(&ask), "a key's or tenant's cap is exceeded");
+                let cap = self.rig.config.pools[ask.pool].max_concurrency_per_backend;
+                assert!(
+                    cap.is_none_or(|cap| self.load(ask.pool, grant.backend) < cap),
+                    "a backend's cap is exceeded"
+                );
+                assert_ne!(self.health.get(&(ask.pool, grant.backend)), Some(&Health::Down));
+                self.running.insert(grant.ticket, (ask, grant.backend));
+            }
+            Verdict::Wait(ticket) => _ = self.waiting.insert(ticket, ask),
+            Verdict::Refuse(refusal) => {
+                assert!(refusal.retry_after > 0.0 && refusal.retry_after <= 60.0, "{refusal:?}")
+            }
+        }
+    }
+
+    fn check(&mut self) {
+        for event in self.rig.events() {
+            let (ticket, verdict) = match event {
+                Event::Run(grant) => (grant.ticket, Verdict::Run(grant)),
+                Event::Refuse(ticket, refusal) => (ticket, Verdict::Refuse(refusal)),
+            };
+            let ask =
+                self.waiting.remove(&ticket).expect("an event for a request that was not waiting");
+            self.follow(ask, verdict);
+        }
+        assert_eq!(self.rig.admission.outstanding(), self.waiting.len() + self.running.len());
+        for ask in self.waiting.values().filter(|ask| self.own_caps_allow(ask)) {
+            // A paced backend may hold back, but never while it has nothing to do.
+            let cap = self.rig.config.pools[ask.pool].max_concurrency_per_backend.unwrap_or(1);
+            let up = self.rig.backends[ask.pool]
+                .iter()
+                .filter(|&&id| self.health.get(&(ask.pool, id)) != Some(&Health::Down));
+            assert!(
+                up.into_iter().all(|&id| self.load(ask.pool, id) >= cap),
+                "a backend is idle while a request waits"
+            );
+        }
+    }
+
+    fn end(&mut self, ticket: Ticket, ending: Ending) {
+        let ask =
+            self.running.remove(&ticket).map(|run| run.0).or(self.waiting.remove(&ticket)).unwrap();
+        let paid = self.rig.finish(ticket, ending);
+        self.charged[ask.tenant] += paid.prompt + paid.output;
+    }
+
+    fn step(&mut self, random: &mut StdRng, paced: bool) {
+        let some_running =
+            self.running.iter().choose(random).map(|(&ticket, &(ask, _))| (ticket, ask));
+        let now = self.rig.now;
+        match (random.random_range(0..100), some_running) {
+            (0..40, _) => {
+                let class = ["interactive", "standard", "batch"].choose(random).unwrap();
+                let [tenant, key, pool] =
+                    [TENANTS, 2, 2].map(|count| random.random_range(0..count));
+                let ask =
+                    Ask { tenant, key, pool, class, prompt: random.random_range(1..900), ..ASK };
+                let verdict = self.rig.ask(ask);
+                self.follow(ask, verdict);
+            }
+            (40..58, Some((ticket, ask))) => {
+                self.end(
+                    ticket,
+                    *[
+                        ask.served(),
+                        ask.served(),
+                        Ending::Cut(None),
+                        Ending::Rejected,
+                        Ending::Unsent,
+                    ]
+                    .choose(random)
+                    .unwrap(),
+                );
+            }
+            (58..70, Some((ticket, _))) => {
+                self.rig.admission.progress(now, ticket, random.random_range(1..20))
+            }
+            (70..74, Some((ticket, ask))) => {
+                self.running.remove(&ticket);
+                let verdict = self.rig.admission.retry(now, ticket);
+                self.follow(ask, verdict);
+            }
+            (74..80, _) => self
+                .waiting
+                .keys()
+                .choose(random)
+                .copied()
+                .into_iter()
+                .for_each(|ticket| self.end(ticket, Ending::Unsent)),
+            (80..82, _) => {
+                self.rig.reload(&random_config(random, paced));
+                // A backend that left while it was busy and has come back keeps its health.
+                for (pool, signals) in self.rig.admission.signals().iter().enumerate() {
+                    for (url, &id) in
+                        self.rig.config.pools[pool].backends.iter().zip(&self.rig.backends[pool])
+                    {
+                        let health = signals
+                            .backends
+                            .iter()
+                            .find(|backend| backend.name == url.to_string())
+                            .unwrap()
+                            .health;
+                        assert_eq!(
+                            health,
+                            self.health.get(&(pool, id)).copied().unwrap_or_default()
+                        );
+                    }
+                }
+            }
+            (82..86, _) => {
+                let pool = random.random_range(0..2);
+                let (id, health) = (
+                    *self.rig.backends[pool].choose(random).unwrap(),
+                    *[Health::Up, Health::Up, Health::Down].choose(random).unwrap(),
+                );
+                self.health.insert((pool, id), health);
+                self.rig.admission.set_health(now, self.rig.ids.pools[pool], id, health);
+            }
+            _ => self.rig.pass(random.random_range(0.0..0.4)),
+        }
+        self.check();
+    }
+}
+
+fn run(seed: u64, paced: bool) {
+    let mut random = StdRng::seed_from_u64(seed);
+    let rig = Rig::new(&random_config(&mut random, paced));
+    let mut books = Books {
+        rig,
+        waiting: BTreeMap::new(),
+        running: BTreeMap::new(),
+        health: HashMap::new(),
+        charged: [0; TENANTS],
+    };
+    for tenant in 0..TENANTS {
+        let ticket = books.rig.run(Ask { tenant, ..ASK });
+        books.rig.finish(
+            ticket,
+            Ending::Cut(Some(Usage { prompt: FIRST_DRAW, output: 0, cached: None })),
+        );
+    }
+    (0..1500).for_each(|_| books.step(&mut random, paced));
+    while let Some(&ticket) = books.waiting.keys().chain(books.running.keys()).next() {
+        books.end(ticket, Ending::Cut(None));
+        books.check();
+    }
+    assert_eq!((books.rig.admission.outstanding(), books.rig.admission.next_wake()), (0, None));
+    assert!(
+        books
+            .rig
+            .admission
+            .tenants(books.rig.now)
+            .all(|tenant| tenant.running + tenant.waiting == 0)
+    );
+    assert!(
+        books
+            .rig
+            .admission
+            .signals()
+            .iter()
+            .flat_map(|pool| &pool.backends)
+            .all(|backend| backend.in_flight == 0)
+    );
+    for tenant in 0..TENANTS {
+        let expected = 1e8 - (FIRST_DRAW + books.charged[tenant]) as f64 + books.rig.now / 60.0;
+        assert!(
+            (books.rig.tokens_left(tenant, 0) - expected).abs() < 0.01,
+            "seed {seed}: tokens leaked"
+        );
+    }
+}
+
+#[test]
+fn fixed_caps_hold_and_nothing_leaks_or_idles() {
+    (0..40).for_each(|seed| run(seed, false));
+}
+
+#[test]
+fn the_same_holds_with_pacing() {
+    (0..20).for_each(|seed| run(seed, true));
+}

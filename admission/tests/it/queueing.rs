@@ -1,0 +1,84 @@
+use anteroom_admission::*;
+
+use crate::rig::*;
+
+fn one_slot(pool: &str) -> String {
+    format!(
+        "pools: [{{name: p, backends: ['http://a'], max_concurrency_per_backend: 1, {pool}}}]
+tenants: [{{name: a, keys: [{{name: k, KEY}}]}}, {{name: b, keys: [{{name: k, KEY}}]}}]"
+    )
+}
+
+fn refusals(rig: &mut Rig) -> Vec<(Ticket, Reason)> {
+    let refusal = |event| match event {
+        Event::Refuse(ticket, refusal) => (ticket, refusal.reason),
+        other => panic!("{other:?}"),
+    };
+    rig.events().into_iter().map(refusal).collect()
+}
+
+#[test]
+fn a_full_queue_drops_the_newest_of_the_heaviest_tenant_in_the_lowest_class() {
+    let mut rig = Rig::new(&one_slot("max_queue: 4"));
+    rig.run(ASK);
+    let batch = rig.wait(Ask { tenant: 1, class: "batch", ..ASK });
+    let heavy = [rig.wait(ASK), rig.wait(ASK), rig.wait(ASK)];
+    rig.wait(Ask { tenant: 1, ..ASK });
+    rig.wait(Ask { tenant: 1, ..ASK });
+    assert_eq!(refusals(&mut rig), [(batch, Reason::QueueFull), (heavy[2], Reason::QueueFull)]);
+    assert_eq!(rig.refused(ASK).reason, Reason::QueueFull);
+}
+
+#[test]
+fn the_queue_is_bounded_in_bytes() {
+    let mut rig = Rig::new(&one_slot("max_queue_bytes: 1000"));
+    rig.run(Ask { bytes: 5000, ..ASK });
+    rig.wait(Ask { bytes: 600, ..ASK });
+    assert_eq!(rig.refused(Ask { bytes: 600, ..ASK }).reason, Reason::QueueFull);
+    rig.wait(Ask { bytes: 400, ..ASK });
+}
+
+#[test]
+fn retry_after_follows_the_measured_service_time_and_differs_for_each_client() {
+    for seconds in [3.0, 11.0] {
+        let mut rig = Rig::new(&one_slot("max_queue: 0"));
+        for _ in 0..5 {
+            let ticket = rig.run(ASK);
+            for _ in 0..ASK.output {
+                rig.pass(seconds / ASK.output as f64);
+                rig.admission.progress(rig.now, ticket, 1);
+            }
+            rig.finish(ticket, ASK.served());
+        }
+        rig.run(ASK);
+        rig.pass(1.0);
+        for turn in [1.0, 2.0, 3.0] {
+            let told = rig.refused(ASK).retry_after;
+            assert!(
+                (told / (turn * seconds - 1.0) - 1.0).abs() < 0.1,
+                "{told} for turn {turn} of {seconds} s"
+            );
+        }
+    }
+}
+
+#[test]
+fn waiters_held_by_their_own_cap_are_not_demand() {
+    let mut rig =
+        Rig::new(&one_slot("").replace("{name: a,", "{name: a, limits: {max_concurrency: 2},"));
+    rig.run(ASK);
+    (0..5).for_each(|_| _ = rig.wait(ASK));
+    let class = &rig.admission.signals()[0].classes[1];
+    assert_eq!((class.queue_depth, class.held, class.waiting_tokens), (1, 4, 10.0));
+}
+
+#[test]
+fn a_reload_refuses_only_the_waiters_whose_key_is_gone() {
+    let mut rig = Rig::new(&one_slot(""));
+    let running = rig.run(ASK);
+    let (gone, kept) = (rig.wait(ASK), rig.wait(Ask { tenant: 1, ..ASK }));
+    rig.reload(&one_slot("").replace("name: a", "name: c"));
+    assert_eq!(refusals(&mut rig), [(gone, Reason::KeyRemoved)]);
+    rig.finish(running, ASK.served());
+    assert!(matches!(rig.events()[..], [Event::Run(grant)] if grant.ticket == kept));
+}

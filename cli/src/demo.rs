@@ -1,0 +1,143 @@
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anteroom_config::{Host, Span};
+use anteroom_gateway::{Addresses, Launch};
+use anteroom_loadtest::engine::Profile;
+use anteroom_loadtest::http_load::{self, Caller, Target};
+use anteroom_loadtest::report::{Report, Run};
+use anteroom_loadtest::retry::Retry;
+use anteroom_loadtest::score::Yardstick;
+use anteroom_loadtest::traffic::{Client, Kind, Schedule, Timing};
+use serde_json::json;
+use tokio::net::TcpListener;
+
+const MODEL: &str = "demo";
+const ENGINES: usize = 2;
+/// Slower than the default engine, so that the traffic is light work for a laptop.
+const SLOWDOWN: f64 = 2.0;
+const ROUND: f64 = 60.0;
+/// Each tenant's class, its load as a part of capacity, and when in each round it sends.
+const CAST: [(&str, &str, f64, std::ops::Range<f64>); 3] = [
+    ("chat", "interactive", 0.25, 0.0..ROUND),
+    ("search", "standard", 0.15, 0.0..ROUND),
+    ("backfill", "batch", 3.0, 10.0..40.0),
+];
+
+/// Run a gateway, simulated engines and mixed traffic on loopback
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  anteroom demo --duration 2m")]
+pub struct Args {
+    /// The port for clients; 0 picks a free one
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// The port for the dashboard and metrics
+    #[arg(long, default_value_t = 9090)]
+    admin_port: u16,
+    /// Stop by itself after this long
+    #[arg(long, value_name = "TIME", default_value = "1h")]
+    duration: Span,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    crate::start_logging(tracing::Level::WARN);
+    let runtime = tokio::runtime::Runtime::new()?;
+    let profile = Profile::H100_8B.slowed(SLOWDOWN);
+    let mut backends = Vec::new();
+    for _ in 0..ENGINES {
+        let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0"))?;
+        backends.push(format!("http://{}", listener.local_addr()?));
+        runtime.spawn(anteroom_loadtest::mock::serve(
+            listener,
+            MODEL.to_owned(),
+            profile,
+            std::future::pending(),
+        ));
+    }
+    let roles = CAST.iter().map(|role| (role.0, role.1)).chain([("you", "interactive")]);
+    let (keys, tenants): (Vec<_>, Vec<_>) = roles
+        .map(|(name, class)| {
+            let (key, digest) = crate::key::generate();
+            let limits = (name == "you").then(|| json!({"requests_per_minute": 20, "tokens_per_minute": 20_000}));
+            (key, json!({"name": name, "class": class, "limits": limits, "keys": [{"name": "demo", "sha256": digest}]}))
+        })
+        .unzip();
+    let document = json!({
+        "listen": SocketAddr::from(([127, 0, 0, 1], args.port)),
+        "admin": {"listen": SocketAddr::from(([127, 0, 0, 1], args.admin_port))},
+        "access_log": false,
+        "drain_timeout": "1s",
+        "classes": [
+            {"name": "interactive", "queue_timeout": "2s"},
+            {"name": "standard", "queue_timeout": "10s"},
+            {"name": "batch", "queue_timeout": "10s", "min_share": 0.05, "best_effort": true},
+        ],
+        "pools": [{"name": MODEL, "backends": backends, "objectives": {"ttft": "3s", "inter_token": "50ms"}}],
+        "tenants": tenants,
+    });
+    let config = anteroom_config::parse(&document.to_string(), Path::new("demo"), &Host)?;
+    let handle = runtime.handle().clone();
+    let on_ready = move |addresses| {
+        handle.spawn(async move {
+            let played =
+                tokio::time::timeout(args.duration.0, play(addresses, keys, profile)).await;
+            std::process::exit(played.map_or(0, |result| result.is_err().into()));
+        });
+    };
+    let served = anteroom_gateway::serve(Launch { config, path: None, upgrade: false }, on_ready);
+    served.map_err(|error| {
+        error.context("the demo cannot start; --port and --admin-port choose other ports")
+    })
+}
+
+async fn play(addresses: Addresses, keys: Vec<String>, profile: Profile) -> anyhow::Result<()> {
+    let (url, key) = (format!("http://{}", addresses.listen), &keys[CAST.len()]);
+    let admin = addresses.admin.map(|address| format!("http://{address}")).unwrap_or_default();
+    crate::say(format!(
+        "Anteroom stands in front of {ENGINES} simulated engines. Each minute, from second 10 to 40, a batch\n\
+         tenant floods them with three times their capacity. Ctrl-C stops it.\n\n\
+         Dashboard  {admin}/\nYour key   {key}\n\n\
+         curl -N {url}/v1/chat/completions -H 'Authorization: Bearer {key}' \\\n  \
+         -d '{{\"model\": \"{MODEL}\", \"stream\": true, \"messages\": [{{\"role\": \"user\", \"content\": \"Hello\"}}]}}'\n"
+    ))?;
+    let target = Arc::new(Target {
+        http: http_load::http_client()?,
+        model: MODEL.to_owned(),
+        callers: keys
+            .into_iter()
+            .map(|key| Caller { url: url.clone(), key: Some(key), class: None })
+            .collect(),
+        streamed: true,
+        retry: Retry::default(),
+        timeout: Duration::from_secs(120),
+    });
+    let trace = Kind::Chat.generate(1);
+    let capacity = trace.capacity(&profile) * ENGINES as f64;
+    let clients = CAST.map(|(name, class, ..)| Client {
+        class: Some(class.to_owned()),
+        ..Client::new(name, 1.0)
+    });
+    let yardstick =
+        Yardstick { ttft: 3.0, inter_token: 0.05, profile, engines: ENGINES, window: 0.0..ROUND };
+    for round in 1.. {
+        let schedule = CAST.into_iter().enumerate().fold(
+            Schedule::new(round),
+            |schedule, (client, (_, _, load, when))| {
+                let shares: [f64; CAST.len()] =
+                    std::array::from_fn(|other| u8::from(other == client).into());
+                schedule.add(&trace, Timing::Poisson(load * capacity), when, &shares)
+            },
+        );
+        let (planned, target, clients, yardstick) =
+            (schedule.build(), target.clone(), clients.clone(), yardstick.clone());
+        tokio::spawn(async move {
+            let records = http_load::replay(target, &planned, |_| {}).await;
+            let run = Run::new(format!("minute {round}"), &yardstick, &clients, &planned, &records);
+            crate::say(Report::new(String::new(), true, &yardstick, vec![run]).table() + "\n")
+        });
+        tokio::time::sleep(Duration::from_secs_f64(ROUND)).await;
+    }
+    Ok(())
+}

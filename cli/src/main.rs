@@ -1,0 +1,86 @@
+//! The `anteroom` command: argument parsing and wiring.
+
+mod check;
+mod demo;
+mod key;
+mod load;
+mod mock;
+mod replay;
+mod serve;
+mod simulate;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// A queue-based admission gateway for LLM inference
+#[derive(Parser)]
+#[command(
+    name = "anteroom",
+    version,
+    after_help = "Example:\n  anteroom serve --backend http://127.0.0.1:8000"
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Serve(serve::Args),
+    Demo(demo::Args),
+    Check(check::Args),
+    Key(key::Args),
+    Mock(mock::Args),
+    Load(load::Args),
+    Simulate(simulate::Args),
+    /// Print a shell's completion script
+    #[command(
+        after_help = "Example:\n  anteroom completions bash > ~/.local/share/bash-completion/completions/anteroom"
+    )]
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Serve(args) => serve::run(args),
+        Command::Demo(args) => demo::run(args),
+        Command::Check(args) => check::run(&args),
+        Command::Key(args) => key::run(&args),
+        Command::Mock(args) => mock::run(args),
+        Command::Load(args) => load::run(&args),
+        Command::Simulate(args) => simulate::run(&args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "anteroom", &mut script);
+            say(String::from_utf8_lossy(&script))
+        }
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(std::io::stderr(), "{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Prints a line. Unlike `println!`, it does not panic when the reader has gone.
+fn say(text: impl std::fmt::Display) -> anyhow::Result<()> {
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+/// Sends the process's own log to standard error, as JSON lines.
+fn start_logging(level: tracing::Level) {
+    use tracing_subscriber::filter::Targets;
+    use tracing_subscriber::prelude::*;
+    let ours = Targets::new().with_target("anteroom", level).with_default(tracing::Level::WARN);
+    let lines = tracing_subscriber::fmt::layer().json().flatten_event(true).with_target(false);
+    tracing_subscriber::registry()
+        .with(lines.log_internal_errors(false).with_writer(std::io::stderr))
+        .with(ours)
+        .init();
+}

@@ -1,0 +1,64 @@
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use anteroom_config::{BackendUrl, Config, Host, Span};
+use anteroom_gateway::Launch;
+use anyhow::ensure;
+use serde_json::json;
+
+/// Run the gateway
+#[derive(clap::Args)]
+#[command(
+    group = clap::ArgGroup::new("source").required(true),
+    after_help = "Examples:\n  anteroom serve --config anteroom.yaml\n  anteroom serve --backend http://127.0.0.1:8000 --ttft 3s --inter-token 50ms"
+)]
+pub struct Args {
+    /// The configuration file; reloaded on SIGHUP or when it changes
+    #[arg(long, value_name = "FILE", group = "source")]
+    config: Option<PathBuf>,
+    /// Serve this backend with no file and no keys; repeat it for several
+    #[arg(long, value_name = "URL", group = "source")]
+    backend: Vec<BackendUrl>,
+    /// Where clients connect [default: 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDR", conflicts_with = "config")]
+    listen: Option<SocketAddr>,
+    /// The admin port [default: 127.0.0.1:9090, if free]
+    #[arg(long, value_name = "ADDR", conflicts_with = "config")]
+    admin_listen: Option<SocketAddr>,
+    /// The objective for the time to a first token, such as 3s
+    #[arg(long, value_name = "TIME", conflicts_with = "config")]
+    ttft: Option<Span>,
+    /// The objective for the time between tokens, such as 50ms
+    #[arg(long, value_name = "TIME", conflicts_with = "config")]
+    inter_token: Option<Span>,
+    /// Listen off loopback although anyone who can connect is served
+    #[arg(long, conflicts_with = "config")]
+    allow_anonymous: bool,
+    /// Take the listeners over from a running gateway, which is then sent SIGQUIT
+    #[arg(long, conflicts_with = "backend")]
+    upgrade: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let config = match &args.config {
+        Some(path) => anteroom_config::load(path, &Host)?,
+        None => from_flags(&args)?,
+    };
+    crate::start_logging(tracing::Level::INFO);
+    anteroom_gateway::serve(Launch { config, path: args.config, upgrade: args.upgrade }, |_| {})
+}
+
+fn from_flags(args: &Args) -> anyhow::Result<Config> {
+    ensure!(
+        args.allow_anonymous || args.listen.is_none_or(|address| address.ip().is_loopback()),
+        "with no keys, anyone who can reach that address could use the model; add --allow-anonymous, or use --config"
+    );
+    let objectives = json!({"ttft": args.ttft, "inter_token": args.inter_token});
+    let document = json!({
+        "listen": args.listen,
+        "admin": {"listen": args.admin_listen},
+        "anonymous": true,
+        "pools": [{"name": "default", "backends": args.backend, "objectives": objectives}],
+    });
+    Ok(anteroom_config::parse(&document.to_string(), Path::new("flags"), &Host)?)
+}

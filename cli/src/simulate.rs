@@ -1,0 +1,146 @@
+use std::path::{Path, PathBuf};
+
+use anteroom_config::{Config, Objectives, Span};
+use anteroom_loadtest::report;
+use anteroom_loadtest::sim::{self, Setup, World};
+use anteroom_loadtest::suite::{self, EXPERIMENTS, Effort, Suite};
+use anteroom_loadtest::traffic::Kind;
+use anyhow::{Context, anyhow};
+use serde_json::json;
+
+use crate::replay::{Replay, Stage, progress_bar};
+
+/// Replay traffic through the real admission code and simulated engines in virtual time, for 10m
+/// unless told otherwise
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  anteroom simulate --generate chat --load 0.5,1,2,5 --html report.html"
+)]
+pub struct Args {
+    /// The gateway configuration to try [default: one paced pool]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The pool that the traffic goes to [default: the first]
+    #[arg(long, requires = "config")]
+    pool: Option<String>,
+    /// Use this fixed cap per backend
+    #[arg(long)]
+    cap: Option<u32>,
+    /// Send straight to the engines
+    #[arg(long, conflicts_with = "cap")]
+    no_gateway: bool,
+    /// Run the experiments that pacing is judged by, all or those named. It takes three traces
+    /// (conversation, code, shared prefixes) or generates them, and ignores other flags
+    #[arg(long, value_name = "NAME", num_args = 0.., value_delimiter = ',', value_parser = EXPERIMENTS.map(|experiment| experiment.0))]
+    suite: Option<Vec<String>>,
+    /// With --suite, use 3 seeds, shorter runs and fewer caps
+    #[arg(long, requires = "suite")]
+    quick: bool,
+    /// With --suite, also write a plot of goodput against the fixed cap as SVG
+    #[arg(long, value_name = "FILE", requires = "suite")]
+    plot: Option<PathBuf>,
+    #[command(flatten)]
+    replay: Replay,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    if let Some(names) = &args.suite {
+        return run_suite(args, names);
+    }
+    let replay = &args.replay;
+    let mut config = configuration(args)?;
+    let pool = args
+        .pool
+        .as_ref()
+        .map_or(Some(0), |name| config.pools.iter().position(|pool| &pool.name == name));
+    let pool = pool.context("the configuration has no pool of that name")?;
+    let entry = &mut config.pools[pool];
+    entry.max_concurrency_per_backend = args.cap.or(entry.max_concurrency_per_backend);
+    let engines = replay.engines.map_or(entry.backends.len().max(1), |engines| engines as usize);
+    let objectives = entry.objectives;
+    let gateway = match entry.max_concurrency_per_backend {
+        _ if args.no_gateway => "no gateway".to_owned(),
+        Some(cap) => format!("a fixed cap of {cap}"),
+        None => "pacing".to_owned(),
+    };
+    let clients = sim::settle_clients(replay.tenant.clone(), &config)?;
+    let setup = Setup {
+        pool,
+        streamed: !replay.no_stream,
+        retry: replay.retry(),
+        ..Setup::new(
+            (!args.no_gateway).then_some(config),
+            vec![replay.profile; engines],
+            clients.clone(),
+            replay.seed,
+        )
+    };
+    let subject = format!("Simulated: {gateway}, engines: {engines}");
+    let stage = Stage {
+        subject,
+        simulated: true,
+        clients: &clients,
+        engines,
+        objectives,
+        default_duration: Span::from_secs(600),
+    };
+    replay.run(stage, |planned, bar| {
+        let mut world = World::new(&setup, planned);
+        for second in 1..=bar.length().unwrap_or(0) {
+            world.run_until(second as f64);
+            bar.set_position(second);
+        }
+        world.finish()
+    })
+}
+
+fn configuration(args: &Args) -> anyhow::Result<Config> {
+    if let Some(path) = &args.config {
+        return sim::config_from(
+            &std::fs::read_to_string(path).with_context(|| path.display().to_string())?,
+            path,
+        );
+    }
+    let mut names: Vec<&str> =
+        args.replay.tenant.iter().map(|client| client.tenant.as_str()).collect();
+    names.sort_unstable();
+    names.dedup();
+    let tenants: Vec<_> = names
+        .iter()
+        .map(|name| json!({"name": name, "keys": [{"name": name, "env": name}]}))
+        .collect();
+    let Objectives { ttft, inter_token } = args.replay.objectives(Objectives::default());
+    let pool = json!({"name": "pool", "backends": ["http://engine"], "objectives": {"ttft": ttft, "inter_token": inter_token}});
+    let document = json!({"anonymous": tenants.is_empty(), "tenants": tenants, "pools": [pool]});
+    sim::config_from(&document.to_string(), Path::new("flags"))
+}
+
+fn run_suite(args: &Args, names: &[String]) -> anyhow::Result<()> {
+    let traces = match args.replay.trace.is_empty() {
+        true => [Kind::Chat, Kind::Code, Kind::Documents].map(|kind| kind.generate(1)),
+        false => args
+            .replay
+            .traces()?
+            .try_into()
+            .map_err(|_| anyhow!("--suite takes three traces, or none"))?,
+    };
+    let suite = Suite {
+        traces: &traces,
+        effort: if args.quick { Effort::quick() } else { Effort::full() },
+    };
+    let chosen = EXPERIMENTS
+        .iter()
+        .filter(|experiment| names.is_empty() || names.iter().any(|name| name == experiment.0));
+    let (bar, mut findings) =
+        (progress_bar(chosen.clone().count() as u64, String::new()), Vec::new());
+    for (name, experiment) in chosen {
+        bar.set_message(*name);
+        findings.extend(experiment(&suite));
+        bar.inc(1);
+    }
+    bar.finish_and_clear();
+    crate::say(report::table(&suite::rows(&findings)))?;
+    args.plot.iter().try_for_each(|path| {
+        std::fs::write(path, suite.plot()).with_context(|| path.display().to_string())
+    })
+}

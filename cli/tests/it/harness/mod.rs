@@ -1,0 +1,142 @@
+//! Starting processes, and waiting for things to come true.
+
+mod backend;
+mod gateway;
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+pub use backend::*;
+pub use gateway::*;
+pub use serde_json::{Value, json};
+
+/// How long anything that should happen may take on a busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+pub async fn pause(millis: u64) {
+    tokio::time::sleep(Duration::from_millis(millis)).await;
+}
+
+pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = check().await {
+            return found;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        pause(10).await;
+    }
+}
+
+pub fn anteroom(args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_anteroom"));
+    command.args(args);
+    command
+}
+
+#[derive(Clone, Default)]
+pub struct Lines(Arc<Mutex<Vec<String>>>);
+
+impl Lines {
+    fn follow(source: impl Read + Send + 'static) -> Self {
+        let lines = Self::default();
+        let sink = lines.clone();
+        std::thread::spawn(move || {
+            BufReader::new(source)
+                .lines()
+                .map_while(Result::ok)
+                .for_each(|line| sink.0.lock().unwrap().push(line))
+        });
+        lines
+    }
+
+    pub fn all(&self) -> Vec<String> {
+        self.0.lock().unwrap().clone()
+    }
+
+    pub async fn containing(&self, text: &str) -> String {
+        eventually(&format!("a line with {text}"), async || {
+            assert!(
+                Arc::strong_count(&self.0) > 1 || self.all().iter().any(|line| line.contains(text)),
+                "the process ended without {text}"
+            );
+            self.all().into_iter().find(|line| line.contains(text))
+        })
+        .await
+    }
+}
+
+/// A child that is killed when the test ends, and whose log is shown if the test fails.
+pub struct Process {
+    child: Child,
+    pub stdout: Lines,
+    pub stderr: Lines,
+}
+
+impl Process {
+    pub fn start(command: &mut Command) -> Self {
+        let spawned =
+            command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+        let mut child = spawned.unwrap_or_else(|error| {
+            panic!("{:?} is needed; make installs it: {error}", command.get_program())
+        });
+        let (stdout, stderr) = (
+            Lines::follow(child.stdout.take().unwrap()),
+            Lines::follow(child.stderr.take().unwrap()),
+        );
+        Self { child, stdout, stderr }
+    }
+
+    /// The line that an anteroom command logs when it is listening.
+    pub async fn ready(&self) -> Value {
+        serde_json::from_str(&self.stderr.containing(r#""message":"ready""#).await).unwrap()
+    }
+
+    pub fn signal(&self, name: &str) {
+        assert!(
+            Command::new("sh")
+                .args(["-c", &format!("kill -{name} {}", self.child.id())])
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    pub async fn exit(&mut self) -> ExitStatus {
+        eventually("the process to exit", async || self.child.try_wait().unwrap()).await
+    }
+
+    pub fn peak_memory(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() * 1024
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        let log = self.stderr.all();
+        if std::thread::panicking() {
+            eprintln!("{}", log[log.len().saturating_sub(30)..].join("\n"));
+        } else {
+            assert!(!log.iter().any(|line| line.contains("panicked")), "{log:#?}");
+        }
+    }
+}
+
+/// `anteroom mock`, and its URL.
+pub async fn mock(flags: &[&str]) -> (Process, String) {
+    let listen = if flags.contains(&"--listen") { &[][..] } else { &["--listen", "127.0.0.1:0"] };
+    let process = Process::start(anteroom(&["mock", "--model", "m"]).args(listen).args(flags));
+    let url = format!("http://{}", process.ready().await["listen"].as_str().unwrap());
+    (process, url)
+}
+
+/// An address on which nothing listens.
+pub fn free_address() -> String {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+}

@@ -1,0 +1,13 @@
+//! The built program, as real processes on loopback. Tests that need outside servers are marked
+//! `ignore` and run by `make e2e`.
+
+mod backends;
+mod bad_input;
+mod commands;
+mod harness;
+mod limits;
+mod metering;
+mod operation;
+mod queueing;
+mod routes;
+mod streaming;

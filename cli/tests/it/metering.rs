@@ -1,0 +1,141 @@
+//! What each request is charged.
+
+use futures_util::future::join_all;
+
+use crate::harness::*;
+
+#[tokio::test]
+async fn g6_every_vllm_route_is_charged_streamed_or_not() {
+    let (_mock, url) = mock(&["--step-ms", "1"]).await;
+    let gateway = Gateway::start(&config(&url, json!({}))).await;
+    let text = "four".repeat(100);
+    let messages = json!({"messages": [{"role": "user", "content": text}], "max_tokens": 7});
+    let routes = [
+        (CHAT, messages.clone(), 7),
+        ("/v1/messages", messages, 7),
+        ("/v1/completions", json!({"prompt": text, "max_tokens": 7, "n": 2}), 14),
+        ("/v1/responses", json!({"input": text, "max_output_tokens": 7}), 7),
+        ("/v1/embeddings", json!({"input": text}), 0),
+        ("/v1/rerank", json!({"query": "", "documents": [text]}), 0),
+    ];
+    for (path, body, output) in routes {
+        for stream in [false, true] {
+            let reply =
+                go(gateway.post("a", path, &merged(body.clone(), json!({"stream": stream}))))
+                    .await
+                    .unwrap();
+            assert_eq!(gateway.charge(reply).await.1, [100, output], "{path}, streamed: {stream}");
+        }
+    }
+    assert_eq!(
+        gateway.metric("tokens_total", &[("tenant", "a"), ("kind", "prompt")]).await,
+        1200.0
+    );
+}
+
+#[tokio::test]
+async fn g6_tgi_s_own_routes_are_charged() {
+    let (mut backend, gateway) = pair(json!({})).await;
+    let body = json!({"inputs": "Hello", "parameters": {"max_new_tokens": 20}});
+    let reply = go(gateway.post("a", "/generate", &body));
+    backend.next().await.respond((
+        [("x-prompt-tokens", "5"), ("x-generated-tokens", "9")],
+        r#"{"generated_text":"hi"}"#,
+    ));
+    assert_eq!(gateway.charge(reply.await.unwrap()).await.1, [5, 9]);
+
+    let reply = go(gateway.post("a", "/generate_stream", &body));
+    let call = backend.next().await;
+    assert_eq!(call.json()["parameters"], json!({"max_new_tokens": 20, "details": true}));
+    let last = |details| {
+        format!(
+            "data:{{\"token\":{{\"text\":\"hi\"}},\"generated_text\":\"hi\",\"details\":{details}}}\n\n"
+        )
+    };
+    call.stream().send(last(r#"{"generated_tokens":9,"input_length":5}"#)).await;
+    assert_eq!(gateway.charge(reply.await.unwrap()).await, (last("null"), [5, 9]));
+}
+
+#[tokio::test]
+async fn g7_a_stream_split_anywhere_gives_the_same_bytes_and_charge() {
+    let (backend, gateway) = pair(json!({"tenants": {"class": "batch"}})).await;
+    let events =
+        |newline: &str, usage| [TOKEN, ": ping\n\n", usage, DONE].concat().replace('\n', newline);
+    backend.automate(move |call| async move {
+        let script = call.json();
+        let (whole, at) = (
+            events(script["newline"].as_str().unwrap(), USAGE),
+            script["at"].as_u64().unwrap() as usize,
+        );
+        let stream = call.stream();
+        stream.send(whole[..at].to_owned()).await;
+        pause(20).await;
+        stream.send(whole[at..].to_owned()).await;
+    });
+    for newline in ["\n", "\r\n"] {
+        let split = async |at: usize| {
+            let reply = gateway
+                .ask("a", &merged(streamed(), json!({"newline": newline, "at": at})))
+                .await
+                .unwrap();
+            assert_eq!(
+                gateway.charge(reply).await,
+                (events(newline, ""), [37, 16]),
+                "split at {at}"
+            );
+        };
+        join_all((0..=events(newline, USAGE).len()).map(split)).await;
+    }
+}
+
+#[tokio::test]
+async fn g8_usage_is_always_asked_for_and_shown_only_to_those_who_asked() {
+    let (mut backend, gateway) = pair(json!({})).await;
+    let options = [
+        json!({}),
+        json!({"stream_options": null}),
+        json!({"stream_options": {"include_usage": false}}),
+    ];
+    let asked = (json!({"stream_options": {"include_usage": true}}), USAGE);
+    for (options, shown) in options.map(|options| (options, "")).into_iter().chain([asked]) {
+        let reply = gateway.ask("a", &merged(streamed(), options));
+        let call = backend.next().await;
+        assert_eq!(call.json()["stream_options"], json!({"include_usage": true}));
+        call.stream().send([TOKEN, USAGE, DONE].concat()).await;
+        assert_eq!(
+            gateway.charge(reply.await.unwrap()).await,
+            ([TOKEN, shown, DONE].concat(), [37, 16])
+        );
+    }
+}
+
+#[tokio::test]
+async fn leaving_before_the_usage_does_not_dodge_the_charge() {
+    let (mut backend, gateway) = pair(json!({})).await;
+    let (stream, mut reply) = gateway.open_stream(&mut backend, "a").await;
+    stream.send(TOKEN.repeat(9)).await;
+    reply.chunk().await.unwrap();
+    let id = header(&reply, "x-request-id");
+    drop(reply);
+    let line = gateway.logged(&id).await;
+    assert_eq!(
+        (&line["outcome"], &line["prompt_tokens"], &line["output_tokens"]),
+        (&json!("client_closed"), &json!(5), &json!(10))
+    );
+
+    let unstreamed = gateway.ask("b", &chat());
+    let mut call = backend.next().await;
+    pause(1000).await;
+    unstreamed.abort();
+    call.cancelled().await;
+    gateway.reaches("tokens_total", &[("tenant", "b"), ("kind", "output")], 16.0).await;
+}
+
+#[tokio::test]
+async fn a_backend_s_own_4xx_passes_unchanged_and_costs_no_tokens() {
+    let (mut backend, gateway) = pair(json!({})).await;
+    let (reply, said) =
+        (gateway.ask("a", &streamed()), json!({"error": {"message": "too long", "code": 400}}));
+    backend.next().await.answer(400, said.clone());
+    assert_eq!(gateway.charge(reply.await.unwrap()).await, (said.to_string(), [0, 0]));
+}

@@ -1,0 +1,24 @@
+//! Typed, validated configuration. Loading returns either a value that every other crate may
+//! trust, or every mistake with its line and field.
+
+pub mod exposition;
+mod gateway;
+mod load;
+mod pool;
+mod problem;
+mod secret;
+mod tenant;
+mod units;
+mod validate;
+pub mod yaml;
+
+pub use gateway::{Admin, Class, Config, Http, Mode, Tls};
+pub use load::{Host, Source, load, parse};
+pub use pool::{BackendUrl, Health, Objectives, Pool, Timeouts};
+pub use problem::{Problem, Problems};
+pub use secret::{Digest, Secret};
+pub use tenant::{ANONYMOUS, Key, Limits, Tenant};
+pub use units::{ByteSize, Span};
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,158 @@
+//! From a file to a [`Config`], with its secrets read.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::{ANONYMOUS, Config, Digest, Key, Problem, Problems, Secret, Tenant, validate, yaml};
+
+/// Where files and environment variables come from.
+pub trait Source {
+    fn read(&self, path: &Path) -> io::Result<String>;
+    fn var(&self, name: &str) -> Option<String>;
+}
+
+/// This process's files and environment.
+pub struct Host;
+
+impl Source for Host {
+    fn read(&self, path: &Path) -> io::Result<String> {
+        std::fs::read_to_string(path)
+    }
+
+    fn var(&self, name: &str) -> Option<String> {
+        std::env::var(name).ok()
+    }
+}
+
+/// Reads and validates the gateway configuration at `path`.
+pub fn load(path: &Path, source: &dyn Source) -> Result<Config, Problems> {
+    let text = source.read(path).map_err(|error| Problems {
+        file: path.display().to_string(),
+        list: vec![Problem::new("", error)],
+    })?;
+    let mut config = parse(&text, path, source)?;
+    config.files.push(path.to_owned());
+    Ok(config)
+}
+
+/// Validates `text` as if it were the file at `path`, against whose folder other paths resolve.
+pub fn parse(text: &str, path: &Path, source: &dyn Source) -> Result<Config, Problems> {
+    let fail = |list| Problems { file: path.display().to_string(), list };
+    let document = match yaml::documents(text).map_err(|problem| fail(vec![problem]))?.as_slice() {
+        [document] => document.clone(),
+        [] => return Err(fail(vec![Problem::new("", "the file is empty; it needs `pools`")])),
+        [_, second, ..] => {
+            let problem = Problem::new("", "a second document starts here; a gateway takes one");
+            return Err(fail(vec![Problem { line: Some(second.line()), ..problem }]));
+        }
+    };
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let mut config = document
+        .read(|config: &mut Config| {
+            let mut reader = Reader { source, folder, files: Vec::new(), problems: Vec::new() };
+            reader.resolve(config);
+            config.files = reader.files;
+            reader.problems.extend(validate::check(config));
+            reader.problems
+        })
+        .map_err(fail)?;
+    if config.anonymous {
+        add_anonymous_key(&mut config.tenants);
+    }
+    Ok(config)
+}
+
+fn add_anonymous_key(tenants: &mut Vec<Tenant>) {
+    let at = tenants.iter().position(|tenant| tenant.name == ANONYMOUS).unwrap_or_else(|| {
+        tenants.push(Tenant::named(ANONYMOUS));
+        tenants.len() - 1
+    });
+    tenants[at].keys.push(Key { name: ANONYMOUS.to_owned(), ..Key::default() });
+}
+
+/// Reads what the file refers to.
+struct Reader<'a> {
+    source: &'a dyn Source,
+    folder: &'a Path,
+    files: Vec<PathBuf>,
+    problems: Vec<Problem>,
+}
+
+impl Reader<'_> {
+    fn resolve(&mut self, config: &mut Config) {
+        if let Some(tls) = &mut config.tls {
+            self.file("tls.cert", &mut tls.cert);
+            self.file("tls.key", &mut tls.key);
+        }
+        if let Some(path) = &mut config.upgrade_socket {
+            *path = self.folder.join(&path);
+        }
+        if let Some(token) = &mut config.admin.token {
+            self.secret("admin.token", token);
+        }
+        for (p, pool) in config.pools.iter_mut().enumerate() {
+            if let Some(key) = &mut pool.api_key {
+                self.secret(&format!("pools[{p}].api_key"), key);
+            }
+            if let Some(path) = &mut pool.ca_file {
+                self.file(&format!("pools[{p}].ca_file"), path);
+            }
+        }
+        for (t, tenant) in config.tenants.iter_mut().enumerate() {
+            for (k, key) in tenant.keys.iter_mut().enumerate() {
+                self.key(&format!("tenants[{t}].keys[{k}]"), key);
+            }
+        }
+    }
+
+    fn key(&mut self, field: &str, key: &mut Key) {
+        match (&key.sha256, &key.env, &key.file) {
+            (Some(_), None, None) => {}
+            (None, Some(_), None) | (None, None, Some(_)) => {
+                let mut secret =
+                    Secret { env: key.env.clone(), file: key.file.clone(), value: String::new() };
+                self.secret(field, &mut secret);
+                key.sha256 =
+                    (!secret.value.is_empty()).then(|| Digest::of(secret.value.as_bytes()));
+            }
+            _ => self.blame(field, "give exactly one of `sha256`, `env` and `file`"),
+        }
+    }
+
+    fn secret(&mut self, field: &str, secret: &mut Secret) {
+        let (field, text) = match (&secret.env, &mut secret.file) {
+            (Some(name), None) => {
+                let field = format!("{field}.env");
+                let text = self.source.var(name);
+                if text.is_none() {
+                    self.blame(&field, "no environment variable of this name is set");
+                }
+                (field, text)
+            }
+            (None, Some(path)) => {
+                let field = format!("{field}.file");
+                let text = self.file(&field, path);
+                (field, text)
+            }
+            _ => return self.blame(field, "give exactly one of `env` and `file`"),
+        };
+        let Some(text) = text else { return };
+        let value = text.trim_start_matches('\u{feff}').trim();
+        if value.is_empty() || !value.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
+            return self.blame(&field, "the secret must be one line of printable ASCII");
+        }
+        value.clone_into(&mut secret.value);
+    }
+
+    fn file(&mut self, field: &str, path: &mut PathBuf) -> Option<String> {
+        *path = self.folder.join(&path);
+        self.files.push(path.clone());
+        (self.source.read(path))
+            .map_err(|error| self.blame(field, &format!("{}: {error}", path.display())))
+            .ok()
+    }
+
+    fn blame(&mut self, field: &str, message: &str) {
+        self.problems.push(Problem::new(field, message));
+    }
+}

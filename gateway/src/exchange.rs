@@ -1,0 +1,214 @@
+//! One request's record. It holds the permit, and however the request ends, even by being
+//! dropped, it settles and reports exactly one outcome.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anteroom_admission::{Ending, Quota, Settlement, Spared, Ticket};
+use http::StatusCode;
+use http::header::{self, HeaderValue};
+use http::response::Parts;
+use http_body_util::{Either, Full};
+
+use crate::inbound::headers::REQUEST_ID;
+use crate::inbound::route::Dialect;
+use crate::plan::Caller;
+use crate::process::{Phase, Watch};
+use crate::rejection::Rejection;
+use crate::reply::Reply;
+use crate::reply::headers::{ANTHROPIC_REQUEST_ID, DRY_RUN, QUEUE_MS, add_quota};
+use crate::state::Gateway;
+
+/// How a request ended: one of these, or the code of a [`Rejection`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outcome(pub &'static str);
+
+impl Outcome {
+    pub const OK: Self = Self("ok");
+    pub const CLIENT_CLOSED: Self = Self("client_closed");
+    pub const CLIENT_TIMEOUT: Self = Self("client_timeout");
+    /// The backend's own 4xx, passed on.
+    pub const BACKEND_REJECTED: Self = Self("backend_rejected");
+    /// Said inside a stream that had already begun.
+    pub const BACKEND_OVERLOADED: Self = Self("backend_overloaded");
+    pub const BACKEND_ERROR: Self = Self("backend_error");
+}
+
+impl From<&Rejection> for Outcome {
+    fn from(rejection: &Rejection) -> Self {
+        Self(rejection.status_and_code().1)
+    }
+}
+
+/// What is logged and counted. It holds nothing that a client wrote but `client_id`.
+pub struct Record {
+    pub id: HeaderValue,
+    pub client_id: Option<String>,
+    pub began: Instant,
+    pub route: &'static str,
+    pub caller: Option<Arc<Caller>>,
+    pub class: Option<Arc<str>>,
+    pub pool: Option<Arc<str>>,
+    /// Set only for a model that a pool serves.
+    pub model: Option<Arc<str>>,
+    pub backend: Option<Arc<str>>,
+    pub status: Option<StatusCode>,
+    pub retry_after: Option<f64>,
+    pub waited: Duration,
+    pub spared: Option<&'static str>,
+    pub settlement: Settlement,
+}
+
+pub struct Exchange {
+    pub gateway: Arc<Gateway>,
+    pub watch: Arc<Watch>,
+    pub record: Record,
+    pub dialect: Dialect,
+    pub quota: Quota,
+    /// Held from admission to the end.
+    pub ticket: Option<Ticket>,
+    /// What the ticket is settled as if the request stops here.
+    pub ending: Ending,
+    /// Set while it waits in the queue.
+    pub queued_at: Option<Instant>,
+    concluded: bool,
+}
+
+impl Exchange {
+    pub fn begin(gateway: Arc<Gateway>, watch: Arc<Watch>, headers: &http::HeaderMap) -> Self {
+        watch.waiting_for_backend();
+        gateway.lifecycle.requests.enter();
+        let mut id = *b"req_0123456789abcdef01234567";
+        let _ = hex::encode_to_slice(rand::random::<[u8; 12]>(), &mut id[4..]);
+        let client_id =
+            headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(|id| id.len() <= 128);
+        let record = Record {
+            id: HeaderValue::from_bytes(&id).unwrap_or(HeaderValue::from_static("req")),
+            client_id: client_id.map(str::to_owned),
+            began: Instant::now(),
+            route: "",
+            caller: None,
+            class: None,
+            pool: None,
+            model: None,
+            backend: None,
+            status: None,
+            retry_after: None,
+            waited: Duration::ZERO,
+            spared: None,
+            settlement: Settlement::default(),
+        };
+        Self {
+            gateway,
+            watch,
+            record,
+            dialect: Dialect::OpenAi,
+            quota: Quota::default(),
+            ticket: None,
+            ending: Ending::Unsent,
+            queued_at: None,
+            concluded: false,
+        }
+    }
+
+    pub fn id(&self) -> &str {
+        self.record.id.to_str().unwrap_or_default()
+    }
+
+    pub fn note_spared(&mut self, spared: Option<Spared>) {
+        self.record.spared = self.record.spared.or(spared.map(|spared| match spared {
+            Spared::Wait => "queued",
+            Spared::Refusal(reason) => reason.code(),
+        }));
+    }
+
+    pub fn stop_waiting(&mut self) {
+        self.record.waited += self.queued_at.take().map_or(Duration::ZERO, |since| since.elapsed());
+    }
+
+    pub fn progress(&self, tokens: u64) {
+        if let Some(ticket) = self.ticket {
+            self.gateway.desk.decide(|admission, now| admission.progress(now, ticket, tokens));
+        }
+    }
+
+    pub fn overloaded(&self) {
+        if let Some(ticket) = self.ticket {
+            self.gateway.desk.decide(|admission, now| admission.overloaded(now, ticket));
+        }
+    }
+
+    /// A piece of the reply has been handed over, and the client must take it in time.
+    pub fn waiting_for_client(&self) {
+        self.watch.waiting_for_reader();
+    }
+
+    /// Why the request is being dropped before its end.
+    pub fn abandonment(&self) -> Outcome {
+        if self.watch.has_expired() { Outcome::CLIENT_TIMEOUT } else { Outcome::CLIENT_CLOSED }
+    }
+
+    /// Adds the gateway's headers to a reply that is about to be sent.
+    pub fn stamp(&mut self, head: &mut Parts) {
+        self.record.status = Some(head.status);
+        let headers = &mut head.headers;
+        headers.reserve(8);
+        headers.insert(REQUEST_ID, self.record.id.clone());
+        if self.dialect == Dialect::Anthropic {
+            headers.insert(ANTHROPIC_REQUEST_ID, self.record.id.clone());
+        }
+        headers.insert(QUEUE_MS, (self.record.waited.as_millis() as u64).into());
+        add_quota(headers, &self.quota);
+        if let Some(spared) = self.record.spared {
+            headers.insert(DRY_RUN, HeaderValue::from_static(spared));
+        }
+        // Moves keep-alive clients to another process before this one closes on them.
+        if self.gateway.lifecycle.phase() >= Phase::HandingOver {
+            headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        self.waiting_for_client();
+    }
+
+    /// Answers with a body of the gateway's own.
+    pub fn answer(mut self, response: http::Response<bytes::Bytes>, outcome: Outcome) -> Reply {
+        let (mut head, body) = response.into_parts();
+        self.stamp(&mut head);
+        self.conclude(outcome, self.ending);
+        Reply::from_parts(head, Either::Left(Full::new(body)))
+    }
+
+    pub fn reject(mut self, rejection: &Rejection) -> Reply {
+        self.stop_waiting();
+        self.settle(self.ending);
+        if let Some(caller) = &self.record.caller {
+            self.quota = self.gateway.desk.decide(|admission, now| admission.quota(now, caller.id));
+        }
+        self.record.retry_after = rejection.retry_after();
+        let response = rejection.response(self.dialect, self.id());
+        self.answer(response, rejection.into())
+    }
+
+    fn settle(&mut self, ending: Ending) {
+        if let Some(ticket) = self.ticket.take() {
+            self.record.settlement = self.gateway.desk.finish(ticket, ending);
+        }
+    }
+
+    /// Releases the permit and records the outcome. Only the first call counts.
+    pub fn conclude(&mut self, outcome: Outcome, ending: Ending) {
+        if std::mem::replace(&mut self.concluded, true) {
+            return;
+        }
+        self.stop_waiting();
+        self.settle(ending);
+        self.gateway.observe(&self.record, outcome);
+        self.watch.idle();
+        self.gateway.lifecycle.requests.leave();
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        self.conclude(self.abandonment(), self.ending);
+    }
+}

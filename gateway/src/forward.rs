@@ -1,0 +1,120 @@
+//! Waits for a request's turn and sends it. It goes to another backend only if the first
+//! certainly did not take the work.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anteroom_admission::{Ending, Reason};
+use http::header::{self, HeaderMap, HeaderValue};
+use http::{Method, Response, StatusCode};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+
+use crate::desk::Turn;
+use crate::exchange::Exchange;
+use crate::inbound::body::Lease;
+use crate::inbound::headers::{REQUEST_ID, is_withheld_from_backends, strip};
+use crate::inbound::rewrite::Spliced;
+use crate::rejection::Rejection;
+use crate::upstream::{Backend, Failure, Link};
+
+/// Backends tried for one request.
+const MAX_ATTEMPTS: usize = 4;
+/// How much of a backend's error is read, and how much of it the client is shown.
+const MAX_ERROR_BYTES: usize = 64 << 10;
+const MAX_ERROR_CHARS: usize = 500;
+
+/// A request that admission has seen. Its body is freed when a backend has answered.
+pub struct Outbound {
+    pub turn: Turn,
+    pub path: &'static str,
+    pub headers: HeaderMap,
+    pub body: Spliced,
+    pub _lease: Lease,
+}
+
+pub async fn forward(
+    exchange: &mut Exchange,
+    outbound: Outbound,
+) -> Result<(Response<Incoming>, Link), Rejection> {
+    let Outbound { mut turn, path, mut headers, body, _lease } = outbound;
+    strip(&mut headers, is_withheld_from_backends);
+    headers.insert(REQUEST_ID, exchange.record.id.clone());
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    let mut attempts = 0;
+    loop {
+        let backend = wait_for(exchange, turn).await?;
+        attempts += 1;
+        let request = backend.request(Method::POST, path, headers.clone(), body.clone());
+        let reason = match backend.send(request, || exchange.ending = Ending::Cut(None)).await {
+            Ok((reply, link)) => match reply.status() {
+                StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                    exchange.overloaded();
+                    Reason::Overloaded
+                }
+                status if status.is_server_error() || status == StatusCode::UNAUTHORIZED => {
+                    exchange.ending = Ending::Rejected;
+                    return Err(Box::pin(explain(reply, link)).await);
+                }
+                _ => return Ok((reply, link)),
+            },
+            Err(Failure::Unreachable) => Reason::NoBackend,
+            Err(Failure::Timeout) => return Err(Rejection::BackendTimeout),
+            Err(Failure::Broken) => {
+                exchange.ending = Ending::Rejected;
+                return Err(Rejection::BackendError(
+                    "The model server closed the connection. Retry.".into(),
+                ));
+            }
+        };
+        exchange.ending = Ending::Unsent;
+        let Some(ticket) = exchange.ticket else { return Err(Rejection::Draining) };
+        let desk = &exchange.gateway.desk;
+        if attempts >= MAX_ATTEMPTS {
+            return Err(desk
+                .decide(|admission, now| admission.give_up(now, ticket, reason))
+                .into());
+        }
+        turn = desk.retry(ticket);
+    }
+}
+
+async fn wait_for(exchange: &mut Exchange, mut turn: Turn) -> Result<Arc<Backend>, Rejection> {
+    loop {
+        turn = match turn {
+            Turn::Go(grant, backend) => {
+                exchange.stop_waiting();
+                exchange.note_spared(grant.spared);
+                exchange.record.backend = Some(backend.name.clone());
+                return Ok(backend);
+            }
+            Turn::Refused(refusal) => return Err(refusal.into()),
+            Turn::Wait(_, called) => {
+                exchange.queued_at = Some(Instant::now());
+                called.await.map_err(|_| Rejection::Draining)?
+            }
+        };
+    }
+}
+
+/// Turns a backend's failure into ours, with its own words where it gave any.
+async fn explain(reply: Response<Incoming>, link: Link) -> Rejection {
+    let status = reply.status();
+    if status == StatusCode::UNAUTHORIZED {
+        let message = "The model server refused the gateway's key. The operator must set the pool's `api_key`.";
+        return Rejection::BackendError(message.into());
+    }
+    let read = Limited::new(reply.into_body(), MAX_ERROR_BYTES).collect();
+    let body = tokio::time::timeout(link.silence(), read).await.ok().and_then(Result::ok);
+    // "Not implemented" is about the request, not the backend's health.
+    if status != StatusCode::NOT_IMPLEMENTED {
+        link.failed();
+    }
+    let error =
+        body.and_then(|body| serde_json::from_slice::<serde_json::Value>(&body.to_bytes()).ok());
+    let said = ["/error/message", "/message", "/error"]
+        .iter()
+        .find_map(|at| error.as_ref()?.pointer(at)?.as_str());
+    let said: String = said.unwrap_or("it gave no reason").chars().take(MAX_ERROR_CHARS).collect();
+    Rejection::BackendError(format!("The model server answered {}: {said}", status.as_u16()).into())
+}

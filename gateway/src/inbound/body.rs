@@ -1,0 +1,109 @@
+//! Reads request bodies within bounds on size, total memory and time.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use anteroom_config::Http;
+use bytes::{Bytes, BytesMut};
+use http_body::Body;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+
+use crate::rejection::Rejection;
+
+/// How long an unwanted body is read and thrown away. Closing on a client that is still sending
+/// resets the connection, and most clients then never see the reply.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// The bytes of request bodies now in memory.
+#[derive(Default)]
+pub struct Buffered(AtomicU64);
+
+impl Buffered {
+    pub fn bytes(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// A share of [`Buffered`], returned on drop.
+pub struct Lease {
+    total: Arc<Buffered>,
+    bytes: u64,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.total.0.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+/// A body that has yet to be read. If it never is, it is discarded in the background.
+pub struct Upload {
+    body: Option<Incoming>,
+    /// The client sends nothing until asked, which the first read does.
+    awaits_continue: bool,
+}
+
+impl Upload {
+    pub fn new(body: Incoming, headers: &http::HeaderMap) -> Self {
+        Self { body: Some(body), awaits_continue: headers.contains_key(http::header::EXPECT) }
+    }
+
+    pub fn declared_length(&self) -> Option<u64> {
+        self.body.as_ref()?.size_hint().exact()
+    }
+
+    /// Memory is counted as it arrives, so a large `Content-Length` alone holds none of it.
+    pub async fn read(
+        &mut self,
+        limits: &Http,
+        total: &Arc<Buffered>,
+    ) -> Result<(Bytes, Lease), Rejection> {
+        let declared = self.declared_length().unwrap_or(0);
+        if total.bytes().saturating_add(declared) > limits.max_buffered_bytes.0 {
+            return Err(Rejection::OutOfBuffer { retry_after: None });
+        }
+        self.awaits_continue = false;
+        let mut lease = Lease { total: total.clone(), bytes: 0 };
+        let (mut first, mut joined) = (Bytes::new(), BytesMut::new());
+        let collect = async {
+            while let Some(body) = self.body.as_mut().filter(|body| !body.is_end_stream()) {
+                let Some(frame) = body.frame().await else { break };
+                let frame =
+                    frame.map_err(|_| Rejection::invalid(None, "The request body broke off."))?;
+                let Ok(data) = frame.into_data() else { continue };
+                let size = data.len() as u64;
+                lease.bytes += size;
+                let all = total.0.fetch_add(size, Relaxed) + size;
+                if lease.bytes > limits.max_body_bytes.0 {
+                    return Err(Rejection::BodyTooLarge(limits.max_body_bytes));
+                } else if all > limits.max_buffered_bytes.0 {
+                    return Err(Rejection::OutOfBuffer { retry_after: None });
+                } else if size == declared {
+                    first = data;
+                } else {
+                    joined.reserve(declared.saturating_sub(joined.len() as u64) as usize);
+                    joined.extend_from_slice(&data);
+                }
+            }
+            Ok(())
+        };
+        let timeout = limits.body_timeout;
+        tokio::time::timeout(timeout.0, collect)
+            .await
+            .map_err(|_| Rejection::SlowBody(timeout))??;
+        self.body = None;
+        Ok((if joined.is_empty() { first } else { joined.freeze() }, lease))
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        let unread = self.body.take().filter(|body| !body.is_end_stream() && !self.awaits_continue);
+        if let Some(mut body) = unread {
+            let discard = async move { while let Some(Ok(_)) = body.frame().await {} };
+            tokio::spawn(tokio::time::timeout(LINGER, discard));
+        }
+    }
+}

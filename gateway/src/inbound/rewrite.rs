@@ -1,0 +1,132 @@
+//! Edits a request's body by splicing, so that everything else passes byte for byte.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::ops::Range;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use anteroom_config::Digest;
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+
+use super::inspect::{Inspection, UsageSwitch};
+
+/// Fields by which a client could jump an engine's queue, reach other clients' state, give a
+/// prompt that is not counted, hide the token counts, or have work outlive its request.
+fn steers_the_engine(name: &str) -> bool {
+    matches!(
+        name,
+        // vLLM, and the Responses API
+        "priority" | "request_id" | "kv_transfer_params" | "ec_transfer_params" | "vllm_xargs"
+        | "prompt_embeds" | "background"
+        // SGLang
+        | "rid" | "lora_path" | "session_params" | "custom_logit_processor" | "extra_key" | "input_ids"
+        // llama.cpp
+        | "id_slot" | "lora" | "response_fields"
+    )
+}
+
+/// A salt that no other tenant can produce, in the characters that vLLM accepts.
+pub fn scoped_salt(tenant: &str, salt: &str) -> Digest {
+    Digest::of(format!("{tenant}\n{salt}").as_bytes())
+}
+
+/// A body in pieces, most of them views of the client's.
+#[derive(Clone, Debug, Default)]
+pub struct Spliced(VecDeque<Bytes>);
+
+pub fn rewrite(body: &Bytes, inspection: &Inspection, salt: Option<Digest>) -> Spliced {
+    let switch = inspection.usage_switch.as_ref().filter(|switch| !switch.is_on);
+    let mut added: Vec<Vec<u8>> = switch.iter().map(|switch| switched_on(switch)).collect();
+    added.extend(salt.map(|salt| format!(r#""cache_salt":"{salt}""#).into_bytes()));
+    let goes = |name: &str| {
+        steers_the_engine(name)
+            || name == "cache_salt"
+            || switch.is_some_and(|switch| switch.object == name)
+    };
+    let fields = &inspection.fields.list;
+    if added.is_empty() && !fields.iter().any(|field| goes(&field.name)) {
+        return Spliced([body.clone()].into());
+    }
+    let runs = fields.split(|field| goes(&field.name)).filter_map(|run| {
+        let span: Range<usize> = run.first()?.node.member().start..run.last()?.node.member().end;
+        Some(body.slice(span))
+    });
+    let mut pieces = VecDeque::from([Bytes::from_static(b"{")]);
+    for member in runs.chain(added.into_iter().map(Bytes::from)) {
+        pieces.extend((pieces.len() > 1).then_some(Bytes::from_static(b",")));
+        pieces.push_back(member);
+    }
+    pieces.push_back(Bytes::from_static(b"}"));
+    Spliced(pieces)
+}
+
+fn switched_on(switch: &UsageSwitch) -> Vec<u8> {
+    let mut member = format!(r#""{}":{{"{}":true"#, switch.object, switch.name).into_bytes();
+    for sibling in switch.siblings.list.iter().filter(|field| field.name != switch.name) {
+        member.push(b',');
+        member.extend_from_slice(&switch.siblings.source[sibling.node.member()]);
+    }
+    member.push(b'}');
+    member
+}
+
+impl Body for Spliced {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        Poll::Ready(self.0.pop_front().map(|piece| Ok(Frame::data(piece))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.0.iter().map(|piece| piece.len() as u64).sum())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::inbound::{inspect::inspect, route::Api};
+
+    fn rewritten(body: &str) -> Option<String> {
+        let body = Bytes::from(body.to_owned());
+        let pieces = rewrite(&body, &inspect(Api::Chat, &body).ok()?, None).0;
+        Some(String::from_utf8(Vec::from(pieces).concat()).unwrap())
+    }
+
+    #[test]
+    fn an_escaped_name_is_still_stripped_and_the_rest_is_untouched() {
+        let body = r#"{"pri\u006frity":-9, "seed" : 12345678901234567890123, "x":1.50,"rid":"a"}"#;
+        assert_eq!(rewritten(body).unwrap(), r#"{"seed" : 12345678901234567890123, "x":1.50}"#);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(500))]
+
+        #[test]
+        fn any_mix_of_fields_stays_valid(chosen in prop::sample::subsequence(vec![
+            r#""priority":1"#, r#""a":[{"priority":2}]"#, r#""stream":true"#, r#""lora":[]"#,
+            r#""stream_options":{"x":1,"include_usage":false}"#, r#""b":null"#,
+        ], 0..=6).prop_shuffle()) {
+            let body = format!("{{ {} }}", chosen.join(" , "));
+            let mut expected: Value = serde_json::from_str(&body).unwrap();
+            expected.as_object_mut().unwrap().retain(|name, _| name != "priority" && name != "lora");
+            if expected["stream"] == json!(true) {
+                expected["stream_options"]["include_usage"] = json!(true);
+            }
+            prop_assert_eq!(serde_json::from_str::<Value>(&rewritten(&body).unwrap()).unwrap(), expected);
+        }
+    }
+}

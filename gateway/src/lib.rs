@@ -1,0 +1,35 @@
+//! The gateway: HTTP in and out around the decisions of `anteroom_admission`.
+//!
+//! [`handler::handle`] is the path of a request. `inbound` reads it, `desk` admits it,
+//! `upstream` sends it, `reply` relays and meters the answer, and `observe` records it.
+
+mod admin;
+mod desk;
+mod exchange;
+mod forward;
+mod handler;
+mod inbound;
+mod json;
+mod observe;
+mod plan;
+mod process;
+mod rejection;
+mod reply;
+mod state;
+mod tls;
+mod upstream;
+
+pub use process::{Addresses, Launch, serve};
+pub use state::verify;
+
+/// Settings for a property test that runs the same cases every time.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,78 @@
+//! Token counts in each API's words.
+
+use anteroom_admission::Usage;
+use http::HeaderMap;
+use serde::Deserialize;
+
+/// An OpenAI or Anthropic `usage`, TGI's `details`, or SGLang's `meta_info`.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+pub struct Counts {
+    #[serde(alias = "input_length")]
+    prompt_tokens: Option<u32>,
+    input_tokens: Option<u32>,
+    #[serde(alias = "generated_tokens")]
+    completion_tokens: Option<u32>,
+    output_tokens: Option<u32>,
+    total_tokens: Option<u32>,
+    #[serde(alias = "input_tokens_details")]
+    prompt_tokens_details: Option<Cached>,
+    /// Anthropic's; not part of its `input_tokens`.
+    cache_read_input_tokens: Option<u32>,
+    cache_creation_input_tokens: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+struct Cached {
+    cached_tokens: Option<u32>,
+}
+
+impl Counts {
+    pub fn is_named(key: &[u8]) -> bool {
+        matches!(key, b"usage" | b"details" | b"meta_info")
+    }
+
+    pub fn parse(object: &[u8]) -> Option<Self> {
+        serde_json::from_slice(object).ok()
+    }
+
+    /// TGI reports a reply that is not streamed in its headers.
+    pub fn from_headers(headers: &HeaderMap) -> Option<Self> {
+        let count = |name| headers.get(name)?.to_str().ok()?.parse().ok();
+        let completion_tokens = Some(count("x-generated-tokens")?);
+        Some(Self { prompt_tokens: count("x-prompt-tokens"), completion_tokens, ..Self::default() })
+    }
+
+    /// Later counts are cumulative, but may leave out what was said before.
+    pub fn over(self, earlier: Self) -> Self {
+        Self {
+            prompt_tokens: self.prompt_tokens.or(earlier.prompt_tokens),
+            input_tokens: self.input_tokens.or(earlier.input_tokens),
+            completion_tokens: self.completion_tokens.or(earlier.completion_tokens),
+            output_tokens: self.output_tokens.or(earlier.output_tokens),
+            total_tokens: self.total_tokens.or(earlier.total_tokens),
+            prompt_tokens_details: self.prompt_tokens_details.or(earlier.prompt_tokens_details),
+            cache_read_input_tokens: self
+                .cache_read_input_tokens
+                .or(earlier.cache_read_input_tokens),
+            cache_creation_input_tokens: self
+                .cache_creation_input_tokens
+                .or(earlier.cache_creation_input_tokens),
+        }
+    }
+
+    pub fn usage(self) -> Option<Usage> {
+        let wide = |count: Option<u32>| count.map(u64::from);
+        let output = wide(self.completion_tokens.or(self.output_tokens));
+        let extra = [self.cache_read_input_tokens, self.cache_creation_input_tokens];
+        let prompt = wide(self.prompt_tokens)
+            .or(wide(self.input_tokens)
+                .map(|own| own + extra.into_iter().filter_map(wide).sum::<u64>()))
+            .or(wide(self.total_tokens).map(|total| total.saturating_sub(output.unwrap_or(0))));
+        let cached = self.prompt_tokens_details.and_then(|details| details.cached_tokens);
+        prompt.or(output).map(|_| Usage {
+            prompt: prompt.unwrap_or(0),
+            output: output.unwrap_or(0),
+            cached: wide(cached.or(self.cache_read_input_tokens)),
+        })
+    }
+}

@@ -1,0 +1,125 @@
+//! Reads an engine's load from its Prometheus page: vLLM, SGLang, TGI or llama.cpp.
+
+use anteroom_admission::EngineReport;
+use anteroom_config::exposition::{Sample, samples};
+
+/// Within each list the first name that the page has is used. Some vLLM releases export a value
+/// under an old name and a new one, which must not be added.
+const RUNNING: &[&str] = &[
+    "vllm:num_requests_running",
+    "sglang:num_running_reqs",
+    "tgi_batch_current_size",
+    "llamacpp:requests_processing",
+];
+const WAITING: &[&str] = &[
+    "vllm:num_requests_waiting",
+    "sglang:num_queue_reqs",
+    "tgi_queue_size",
+    "llamacpp:requests_deferred",
+];
+const KV_USAGE: &[&str] =
+    &["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc", "sglang:token_usage"];
+const ACTIVITY: &[&str] = &[
+    "vllm:generation_tokens_total",
+    "sglang:generation_tokens_total",
+    "tgi_request_generated_tokens_sum",
+    "llamacpp:n_decode_total",
+];
+const VLLM_CACHE: &str = "vllm:cache_config_info";
+const SGLANG_CACHE: &str = "sglang:max_total_num_tokens";
+
+pub fn read(page: &str) -> Option<EngineReport> {
+    let wanted = |name: &str| {
+        [RUNNING, WAITING, KV_USAGE, ACTIVITY, &[VLLM_CACHE, SGLANG_CACHE]]
+            .iter()
+            .any(|names| names.contains(&name))
+    };
+    let found: Vec<Sample> =
+        samples(page).filter(|sample| wanted(sample.name) && is_total(sample)).collect();
+    let combine = |names: &[&str], join: fn(f64, f64) -> f64| {
+        let of = |name: &&str| {
+            found
+                .iter()
+                .filter(|sample| sample.name == *name)
+                .map(|sample| sample.value)
+                .reduce(join)
+        };
+        names.iter().find_map(of).filter(|value| *value >= 0.0)
+    };
+    let sum = |names| combine(names, |a, b| a + b);
+    let vllm_tokens =
+        found.iter().filter(|sample| sample.name == VLLM_CACHE).filter_map(|sample| {
+            let number = |label| {
+                sample
+                    .label(label)?
+                    .parse::<f64>()
+                    .ok()
+                    .filter(|number| number.is_normal() && *number > 0.0)
+            };
+            number("kv_cache_size_tokens")
+                .or_else(|| Some(number("num_gpu_blocks")? * number("block_size")?))
+        });
+    let report = EngineReport {
+        running: sum(RUNNING),
+        waiting: sum(WAITING),
+        kv_usage: combine(KV_USAGE, f64::max).map(|usage| usage.min(1.0)),
+        kv_tokens: vllm_tokens
+            .reduce(|a, b| a + b)
+            .or(sum(&[SGLANG_CACHE]))
+            .filter(|tokens| *tokens > 0.0),
+        activity: sum(ACTIVITY).unwrap_or(0.0),
+    };
+    (report != EngineReport::default()).then_some(report)
+}
+
+/// SGLang breaks its totals down by priority, and repeats them on each rank of one engine.
+fn is_total(sample: &Sample) -> bool {
+    let is_first = |label| sample.label(label).is_none_or(|value| matches!(&*value, "" | "0"));
+    sample.label("priority").is_none_or(|priority| priority.is_empty())
+        && is_first("tp_rank")
+        && is_first("pp_rank")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(page: &str) -> [Option<f64>; 4] {
+        read(page)
+            .map(|report| [report.running, report.waiting, report.kv_usage, report.kv_tokens])
+            .unwrap()
+    }
+
+    #[test]
+    fn reads_real_pages() {
+        let vllm = load(include_str!("../../fixtures/vllm-metrics.txt"));
+        assert_eq!(vllm, [Some(4.0), Some(7.0), Some(0.06666666666666665), Some(4096.0)]);
+        assert_eq!(
+            load(include_str!("../../fixtures/llama-cpp-metrics.txt")),
+            [Some(0.0), Some(0.0), None, None]
+        );
+        assert_eq!(read("<html>not found</html>"), None);
+    }
+
+    #[test]
+    fn old_and_new_names_are_not_added_but_engines_are() {
+        let page = r#"
+vllm:gpu_cache_usage_perc{engine="0"} 0.5
+vllm:kv_cache_usage_perc{engine="0"} 0.5
+vllm:num_requests_running{engine="0"} 2
+vllm:num_requests_running{engine="1"} 3
+vllm:cache_config_info{block_size="16",kv_cache_size_tokens="None",num_gpu_blocks="100"} 1"#;
+        assert_eq!(load(page), [Some(5.0), None, Some(0.5), Some(1600.0)]);
+        assert_eq!(load("vllm:gpu_cache_usage_perc 0.25")[2], Some(0.25));
+    }
+
+    #[test]
+    fn sglang_priorities_are_not_counted_twice_and_tgi_has_no_labels() {
+        let page = "sglang:num_queue_reqs{priority=\"\",tp_rank=\"0\"} 6\nsglang:num_queue_reqs{priority=\"1\",tp_rank=\"0\"} 6\n";
+        assert_eq!(load(page)[1], Some(6.0));
+        assert_eq!(
+            load("tgi_queue_size 3\ntgi_batch_current_size 8\n"),
+            [Some(8.0), Some(3.0), None, None]
+        );
+    }
+}

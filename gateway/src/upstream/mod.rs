@@ -1,0 +1,11 @@
+//! The backends: who they are, whether they are well, and connections to them.
+
+mod backend;
+mod connections;
+mod engine_metrics;
+mod fleet;
+mod health;
+mod probe;
+
+pub use backend::{Backend, Failure, Link};
+pub use fleet::{Fleet, Settings};

@@ -1,0 +1,140 @@
+//! One gateway in the simulation: admission, and what it would have read from each request.
+
+use std::io;
+use std::path::Path;
+
+use anteroom_admission::{
+    Admission, Arrival, BackendId, KeyId, PoolId, Prefix, Seconds, Shape, Ticket, Verdict,
+};
+use anteroom_config::{Config, Host, Source};
+use anyhow::{Context, ensure};
+use foldhash::HashMap;
+
+use super::Setup;
+use crate::stable_hash;
+use crate::traffic::{BLOCK_TOKENS, Client, Planned};
+
+/// Not the figure that admission starts from, so that it has to calibrate. Prompts that share
+/// nothing also vary by a fifth either way.
+const BYTES_PER_TOKEN: f64 = 3.6;
+
+/// Reads a configuration for simulation, where its secrets are not needed.
+pub fn config_from(text: &str, path: &Path) -> anyhow::Result<Config> {
+    struct AnySecret;
+    impl Source for AnySecret {
+        fn read(&self, path: &Path) -> io::Result<String> {
+            Ok(Host.read(path).unwrap_or_else(|_| stable_hash(path).to_string()))
+        }
+
+        fn var(&self, name: &str) -> Option<String> {
+            Some(stable_hash(name).to_string())
+        }
+    }
+    Ok(anteroom_config::parse(text, path, &AnySecret)?)
+}
+
+/// The clients that were asked for, checked against the configuration; or one for each tenant.
+pub fn settle_clients(asked: Vec<Client>, config: &Config) -> anyhow::Result<Vec<Client>> {
+    let with_keys = || config.tenants.iter().filter(|tenant| !tenant.keys.is_empty());
+    for client in &asked {
+        let known = with_keys().any(|tenant| tenant.name == client.tenant);
+        ensure!(known, "the configuration has no tenant `{}` with a key", client.tenant);
+        if let Some(class) = &client.class {
+            config
+                .class_index(class)
+                .with_context(|| format!("the configuration has no class `{class}`"))?;
+        }
+    }
+    let clients = if asked.is_empty() {
+        with_keys().map(|tenant| Client::new(&tenant.name, 1.0)).collect()
+    } else {
+        asked
+    };
+    ensure!(!clients.is_empty(), "the configuration has no key");
+    Ok(clients)
+}
+
+pub struct Gateway {
+    pub admission: Admission,
+    pub pool: PoolId,
+    /// The engine behind each backend.
+    pub engines: HashMap<BackendId, usize>,
+    /// The request behind each ticket.
+    pub requests: HashMap<Ticket, usize>,
+    pub reads_metrics: bool,
+    /// By client: its tenant's first key, and its class.
+    callers: Vec<(KeyId, String)>,
+}
+
+impl Gateway {
+    /// The clients must have passed [`settle_clients`].
+    pub fn new(config: &Config, setup: &Setup) -> Self {
+        let mut admission = Admission::default();
+        let ids = admission.configure(0.0, config);
+        let caller = |client: &Client| {
+            let at = config.tenants.iter().position(|tenant| tenant.name == client.tenant)?;
+            let tenant = &config.tenants[at];
+            let class = client
+                .class
+                .as_ref()
+                .or(tenant.keys.first()?.class.as_ref())
+                .or(tenant.class.as_ref());
+            Some((
+                ids.keys[at][0],
+                class.unwrap_or(&config.classes[config.default_class()].name).clone(),
+            ))
+        };
+        let pool = &config.pools[setup.pool];
+        Self {
+            callers: setup.clients.iter().filter_map(caller).collect(),
+            admission,
+            pool: ids.pools[setup.pool],
+            engines: HashMap::default(),
+            requests: HashMap::default(),
+            reads_metrics: pool.engine_metrics && pool.max_concurrency_per_backend.is_none(),
+        }
+    }
+
+    pub fn set_engines(&mut self, now: Seconds, engines: &[usize]) {
+        let names: Vec<String> = engines.iter().map(|engine| format!("engine-{engine}")).collect();
+        let ids = self.admission.set_backends(now, self.pool, &names);
+        self.engines = ids.into_iter().zip(engines.iter().copied()).collect();
+    }
+
+    pub fn arrive(
+        &mut self,
+        now: Seconds,
+        setup: &Setup,
+        planned: &Planned,
+        is_retry: bool,
+    ) -> Verdict {
+        let mut bytes = f64::from(planned.prompt) * BYTES_PER_TOKEN;
+        let mut prefix = Prefix::default();
+        if !planned.shares_prefixes() {
+            bytes *= 0.8 + (stable_hash(planned.at.to_bits()) % 400) as f64 / 1000.0;
+        } else if !setup.hide_prefixes {
+            let chain = planned.chain();
+            let block_of =
+                |end: u64| ((end - 1) as f64 / BYTES_PER_TOKEN) as usize / BLOCK_TOKENS as usize;
+            prefix = Prefix::from_hashes(bytes as u64, |end| {
+                Some(stable_hash((chain.get(block_of(end))?, end)))
+            });
+        }
+        let (key, class) = &self.callers[planned.client];
+        // It states no output limit, so admission cannot know a reply's length in advance.
+        let shape = Shape { text_bytes: bytes as u64, sequences: 1, ..Shape::default() };
+        let arrival = Arrival {
+            key: *key,
+            pool: self.pool,
+            class,
+            model: "",
+            shape,
+            prefix,
+            bytes: shape.text_bytes,
+            streamed: setup.streamed,
+            max_wait: None,
+            is_retry,
+        };
+        self.admission.arrive(now, arrival)
+    }
+}

@@ -1,0 +1,389 @@
+//! The experiments by which pacing is judged, each against its target.
+
+mod trial;
+
+use anteroom_admission::Seconds;
+use anteroom_config::Span;
+
+pub use self::trial::Effort;
+use self::trial::{INTER_TOKEN, TAIL, Trial};
+use crate::engine::Profile;
+use crate::report::plot::{self, Series};
+use crate::retry::Retry;
+use crate::score::{Case, Fate, Summary, Yardstick, quantile, sorted};
+use crate::traffic::{Schedule, Timing, Trace};
+
+/// Only the routing experiment has a prefix cache.
+const ENGINE: Profile = Profile { prefix_cache: false, ..Profile::H100_8B };
+const WARM_UP: Seconds = 30.0;
+/// After a start or a change, pacing has this long to adapt, and is judged on the next minute.
+const ADAPT: Seconds = 15.0;
+
+/// One measured figure and the bound that it should keep.
+#[derive(Clone, Debug)]
+pub struct Finding {
+    pub case: String,
+    pub measure: &'static str,
+    pub value: f64,
+    pub target: Target,
+    /// The figures behind it.
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Target {
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+impl Finding {
+    pub fn is_met(&self) -> bool {
+        match self.target {
+            Target::AtLeast(bound) => self.value >= bound,
+            Target::AtMost(bound) => self.value <= bound,
+        }
+    }
+}
+
+pub struct Suite<'a> {
+    /// A conversation trace, a code trace, and one whose prompts share prefixes.
+    pub traces: &'a [Trace; 3],
+    pub effort: Effort,
+}
+
+pub type Experiment = fn(&Suite) -> Vec<Finding>;
+
+pub const EXPERIMENTS: [(&str, Experiment); 9] = [
+    ("overload", |suite| suite.overload()),
+    ("in-turn", |suite| suite.in_turn()),
+    ("light", |suite| suite.light()),
+    ("other-engines", |suite| suite.other_engines()),
+    ("unstreamed", |suite| suite.unstreamed()),
+    ("flood", |suite| suite.flood()),
+    ("refusals", |suite| suite.refusals()),
+    ("burst", |suite| suite.burst()),
+    ("prefixes", |suite| suite.prefixes()),
+];
+
+fn at_least(case: &str, measure: &'static str, value: f64, bound: f64, detail: String) -> Finding {
+    Finding { case: case.to_owned(), measure, value, target: Target::AtLeast(bound), detail }
+}
+
+impl<'a> Suite<'a> {
+    fn steady(&self, trace: &'a Trace, load: f64) -> Trial<'a> {
+        Trial::steady(trace, vec![ENGINE], load, WARM_UP..WARM_UP + self.effort.seconds)
+    }
+
+    fn against_best_cap(&self, case: &str, trial: &Trial, bound: f64) -> Finding {
+        let (goodput, (cap, best)) = (trial.goodput(&self.effort), trial.best_cap(&self.effort));
+        at_least(
+            case,
+            "of the best cap",
+            goodput / best,
+            bound,
+            format!("{goodput:.3} against {best:.3} at cap {cap}"),
+        )
+    }
+
+    fn overload(&self) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        for (trace, load) in self.traces.iter().flat_map(|trace| [(trace, 2.0), (trace, 5.0)]) {
+            let (case, trial) = (format!("{} at {load}x", trace.name), self.steady(trace, load));
+            let [goodput, attainment] =
+                trial.figures(&self.effort, [|run| run.goodput, Summary::attainment]);
+            let patient = trial.with(|setup| {
+                setup
+                    .config
+                    .iter_mut()
+                    .for_each(|config| config.classes[0].queue_timeout = Span::from_secs(10));
+            });
+            let patient = patient.goodput(&self.effort);
+            findings.extend([
+                at_least(
+                    &case,
+                    "of the ceiling",
+                    goodput / (1.0 - ENGINE.base() / INTER_TOKEN),
+                    0.88,
+                    format!("{goodput:.3}"),
+                ),
+                self.against_best_cap(&case, &trial, 0.96),
+                at_least(&case, "of admitted meet both", attainment, 0.95, String::new()),
+                at_least(
+                    &case,
+                    "kept with a 10 s timeout",
+                    patient / goodput,
+                    0.97,
+                    format!("{patient:.3}"),
+                ),
+            ]);
+        }
+        findings
+    }
+
+    fn in_turn(&self) -> Vec<Finding> {
+        let each = self.effort.seconds / 2.0;
+        let trial = Trial::new(vec![ENGINE], 0.0..3.0 * each, |seed| {
+            let turns = self.traces.iter().zip([
+                0.0..each,
+                each..2.0 * each,
+                2.0 * each..3.0 * each + TAIL,
+            ]);
+            let add = |schedule: Schedule, (trace, when): (&Trace, _)| {
+                schedule.add(trace, Timing::Poisson(2.0 * trace.capacity(&ENGINE)), when, &[1.0])
+            };
+            turns.fold(Schedule::new(seed), add).build()
+        });
+        vec![self.against_best_cap("the three in turn at 2x", &trial, 1.3)]
+    }
+
+    fn light(&self) -> Vec<Finding> {
+        let finding = |trace: &'a Trace| {
+            let trial = self.steady(trace, 0.6);
+            let [with, without] = [&trial, &trial.with(|setup| setup.config = None)]
+                .map(|trial| trial.goodput(&self.effort));
+            at_least(
+                &format!("{} at 0.6x", trace.name),
+                "of no gateway",
+                with / without,
+                0.97,
+                format!("{with:.3} against {without:.3}"),
+            )
+        };
+        self.traces.iter().map(finding).collect()
+    }
+
+    fn other_engines(&self) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        for trace in self.traces {
+            let cold = |engines| Trial::steady(trace, engines, 2.0, ADAPT..ADAPT + 60.0);
+            let halving = Trial::steady(trace, vec![ENGINE], 2.0, 60.0 + ADAPT..120.0 + ADAPT);
+            let small = Profile {
+                kv_tokens: ENGINE.kv_tokens / 3,
+                max_num_batched_tokens: 2048,
+                max_num_seqs: 256,
+                ..ENGINE.slowed(2.0)
+            };
+            let trials = [
+                ("costs 3 times higher", cold(vec![ENGINE.slowed(3.0)])),
+                ("costs 3 times lower", cold(vec![ENGINE.slowed(1.0 / 3.0)])),
+                ("a mixed fleet", cold(vec![ENGINE, small])),
+                ("no /metrics", cold(vec![ENGINE]).with_pool(|pool| pool.engine_metrics = false)),
+                ("speed halving", halving.with(|setup| setup.slowdown = Some((60.0, 2.0)))),
+            ];
+            findings.extend(trials.map(|(name, trial)| {
+                self.against_best_cap(&format!("{}, {name}", trace.name), &trial, 0.9)
+            }));
+        }
+        findings
+    }
+
+    fn unstreamed(&self) -> Vec<Finding> {
+        let finding = |trace: &'a Trace| {
+            let trial = self.steady(trace, 2.0).with(|setup| setup.streamed = false);
+            self.against_best_cap(&format!("{}, not streamed", trace.name), &trial, 0.9)
+        };
+        self.traces.iter().map(finding).collect()
+    }
+
+    fn flood(&self) -> Vec<Finding> {
+        let (trace, end) = (&self.traces[0], WARM_UP + self.effort.seconds);
+        let trial = Trial::new(vec![ENGINE], WARM_UP..end, |seed| {
+            let timing = Timing::Poisson(10.1 * trace.capacity(&ENGINE));
+            Schedule::new(seed).add(trace, timing, 0.0..end + TAIL, &[10.0, 0.1]).build()
+        });
+        let quiet = |yardstick: &Yardstick, cases: &[Case]| {
+            yardstick.summarize(cases.iter().filter(|case| case.planned.client == 1)).success_rate()
+        };
+        let [met] = trial.medians(&self.effort, [&quiet]);
+        vec![at_least(
+            &format!("{}, a tenant at 0.1x beside one at 10x", trace.name),
+            "of its requests meet both",
+            met,
+            0.99,
+            String::new(),
+        )]
+    }
+
+    fn refusals(&self) -> Vec<Finding> {
+        let longest = |yardstick: &Yardstick, cases: &[Case]| {
+            let bound =
+                quantile(&sorted(cases.iter().map(|case| case.planned.prompt.into())), 0.75);
+            let long = yardstick
+                .summarize(cases.iter().filter(|case| f64::from(case.planned.prompt) >= bound));
+            long.admitted_rate() / yardstick.summarize(cases.iter()).admitted_rate()
+        };
+        let at_once = |yardstick: &Yardstick, cases: &[Case]| {
+            yardstick.summarize(cases.iter()).refused_at_once.unwrap_or(0.0)
+        };
+        let findings = |trace: &'a Trace| {
+            let case = format!("{} at 2x", trace.name);
+            let [longest, at_once] =
+                self.steady(trace, 2.0).medians(&self.effort, [&longest, &at_once]);
+            [
+                at_least(
+                    &case,
+                    "longest quartile's admission, of overall",
+                    longest,
+                    0.5,
+                    String::new(),
+                ),
+                at_least(&case, "of refusals come within 50 ms", at_once, 0.9, String::new()),
+            ]
+        };
+        self.traces.iter().flat_map(findings).collect()
+    }
+
+    /// The gateway has seen a minute of light traffic. The least possible time is the engine's
+    /// own, given the whole burst at once with no regard for latency.
+    fn burst(&self) -> Vec<Finding> {
+        const AT: Seconds = 90.0;
+        let retried_once = |_: &Yardstick, cases: &[Case]| {
+            let retried = cases.iter().filter(|case| case.record.retries > 0);
+            let once = retried
+                .clone()
+                .filter(|case| case.record.retries == 1 && case.record.fate == Fate::Served);
+            once.count() as f64 / retried.count().max(1) as f64
+        };
+        let takes = |_: &Yardstick, cases: &[Case]| {
+            let ends = cases
+                .iter()
+                .map(|case| case.record.ended.filter(|_| case.record.fate == Fate::Served));
+            ends.map(|end| end.unwrap_or(f64::INFINITY)).fold(AT, f64::max) - AT
+        };
+        let tries = |_: &Yardstick, cases: &[Case]| {
+            cases.iter().map(|case| f64::from(case.record.retries + 1)).sum::<f64>()
+                / cases.len() as f64
+        };
+        let findings = |trace: &'a Trace| {
+            let trial = Trial::new(vec![ENGINE], AT..AT + 1.0, |seed| {
+                let capacity = trace.capacity(&ENGINE);
+                let light = Schedule::new(seed).add(
+                    trace,
+                    Timing::Poisson(0.3 * capacity),
+                    0.0..60.0,
+                    &[1.0],
+                );
+                let mut work = 0.0;
+                let mut planned = light
+                    .add(trace, Timing::Poisson(200.0 * capacity), AT..AT + 1.0, &[1.0])
+                    .build();
+                planned.retain(|request| {
+                    work += if request.at >= AT {
+                        ENGINE.work(request.prompt, request.output)
+                    } else {
+                        0.0
+                    };
+                    work <= 20.0
+                });
+                planned
+            });
+            let retrying =
+                |constant| trial.with(|setup| setup.retry = Retry { attempts: 100, constant });
+            let [once, told, told_tries] =
+                retrying(None).medians(&self.effort, [&retried_once, &takes, &tries]);
+            let [naive_once, naive, naive_tries] =
+                retrying(Some(1.0)).medians(&self.effort, [&retried_once, &takes, &tries]);
+            let [least] = trial.with(|setup| setup.config = None).medians(&self.effort, [&takes]);
+            let case = format!("{}, a burst of 20 s of work", trace.name);
+            let beside = format!(
+                "{told_tries:.1} tries each; a constant 1 s: {naive_once:.2}, {naive_tries:.1} tries"
+            );
+            let detail = format!("{told:.1} s against {least:.1} s; a constant 1 s: {naive:.1} s");
+            [
+                at_least(&case, "of first retries admitted", once, 0.9, beside),
+                Finding {
+                    case,
+                    measure: "of the least time",
+                    value: told / least,
+                    target: Target::AtMost(1.3),
+                    detail,
+                },
+            ]
+        };
+        self.traces.iter().flat_map(findings).collect()
+    }
+
+    /// The shared cache is one engine with four times the memory and a quarter of the costs.
+    fn prefixes(&self) -> Vec<Finding> {
+        let (trace, engine) = (&self.traces[2], Profile::H100_8B);
+        let window = 2.0 * WARM_UP..2.0 * WARM_UP + self.effort.seconds;
+        let shared = Profile {
+            kv_tokens: 4 * engine.kv_tokens,
+            step_ms: engine.step_ms,
+            ..engine.slowed(0.25)
+        };
+        let findings = |load: f64| {
+            let figures = |trial: &Trial| {
+                trial.figures(&self.effort, [|run| run.cache_hit_rate, |run| run.goodput])
+            };
+            let trial = Trial::steady(trace, vec![engine; 4], load, window.clone());
+            let [hits, goodput] = figures(&trial);
+            let [blind_hits, blind] = figures(&trial.with(|setup| setup.hide_prefixes = true));
+            let [ideal, _] = figures(&Trial::steady(trace, vec![shared], load, window.clone()));
+            let case = format!("{} on 4 engines at {load}x", trace.name);
+            [
+                at_least(
+                    &case,
+                    "of a shared cache's hit rate",
+                    hits / ideal,
+                    0.8,
+                    format!("{hits:.3} against {ideal:.3}; least-loaded {blind_hits:.3}"),
+                ),
+                at_least(
+                    &case,
+                    "of least-loaded goodput",
+                    goodput / blind,
+                    1.0,
+                    format!("{goodput:.3} against {blind:.3}"),
+                ),
+            ]
+        };
+        [1.0, 2.0].into_iter().flat_map(findings).collect()
+    }
+
+    /// Goodput at twice capacity against the fixed cap, beside pacing, as SVG.
+    pub fn plot(&self) -> String {
+        let caps: Vec<u32> = self.effort.caps.iter().copied().filter(|&cap| cap <= 256).collect();
+        let trials = self.traces.each_ref().map(|trace| (&trace.name, self.steady(trace, 2.0)));
+        let fixed = trials.iter().map(|(name, trial)| Series {
+            name: name.to_string(),
+            points: caps
+                .iter()
+                .map(|&cap| (cap.into(), trial.capped(cap).goodput(&self.effort)))
+                .collect(),
+        });
+        let worst = trials
+            .iter()
+            .map(|(_, trial)| trial.goodput(&self.effort))
+            .fold(f64::INFINITY, f64::min);
+        let paced = Series {
+            name: "paced, the worst of the three".to_owned(),
+            points: vec![(0.0, worst), (256.0, worst)],
+        };
+        let series: Vec<Series> = fixed.chain([paced]).collect();
+        plot::lines(
+            "Goodput at twice capacity (simulated engine)",
+            ["fixed concurrency cap", "goodput"],
+            &series,
+        )
+    }
+}
+
+/// The findings as rows for [`crate::report::table`].
+pub fn rows(findings: &[Finding]) -> Vec<Vec<String>> {
+    let row = |finding: &Finding| {
+        let target = match finding.target {
+            Target::AtLeast(bound) => format!(">= {bound}"),
+            Target::AtMost(bound) => format!("<= {bound}"),
+        };
+        let verdict = if finding.is_met() { "" } else { " MISSED" };
+        vec![
+            finding.case.clone(),
+            format!("{:.3} {}", finding.value, finding.measure),
+            target + verdict,
+            finding.detail.clone(),
+        ]
+    };
+    let header = ["Case", "Measured", "Target", "Detail"].map(str::to_owned).to_vec();
+    std::iter::once(header).chain(findings.iter().map(row)).collect()
+}
