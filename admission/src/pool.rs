@@ -15,7 +15,7 @@ use crate::{BackendId, Health, Seconds, Totals};
 const RECHECK: Seconds = 0.1;
 /// A prefix is worth a wait of this many times the prefill that it saves. The wait costs one
 /// request some latency; the saving is capacity for everyone.
-const PATIENCE: f64 = 2.0;
+const PATIENCE: f64 = 6.0;
 
 #[derive(Default)]
 pub struct Pool {

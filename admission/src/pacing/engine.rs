@@ -122,9 +122,18 @@ impl Engine {
         self.model.time(Work::step(load.sequences, load.tokens))
     }
 
+    /// The prefill time of the requests behind the oldest stream that has no first token yet.
+    /// Unlike `backlog` it rests on what was seen, so it holds where small batches stretch prefill.
+    pub fn unstarted(&self) -> Seconds {
+        let oldest =
+            self.pending.front().map(|&id| self.flights[id].job).filter(|job| job.streamed);
+        oldest.map_or(0.0, |job| self.model.time(self.pending_prefill - job.prefill()))
+    }
+
     /// How long `job` would take to its first token if it were sent now.
     pub fn first_token_time(&self, job: &Job) -> Seconds {
-        self.modelled_first_token(job, self.backlog, self.decoding) * self.lateness()
+        self.modelled_first_token(job, self.backlog.max(self.unstarted()), self.decoding)
+            * self.lateness()
     }
 
     /// The same with the engine to itself.
@@ -194,7 +203,8 @@ impl Engine {
             self.totals = Work::default();
             self.window = job.streamed.then_some((self.now, self.totals));
         }
-        let modelled = self.modelled_first_token(&job, self.backlog, self.decoding);
+        let modelled =
+            self.modelled_first_token(&job, self.backlog.max(self.unstarted()), self.decoding);
         self.backlog += self.model.time(job.prefill());
         self.pending_prefill.fresh += job.fresh;
         self.pending_prefill.cached += job.cached;

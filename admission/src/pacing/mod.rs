@@ -5,10 +5,12 @@
 //! prefills are about done, the next step would still be short enough, and the engine is known
 //! to have a slot and KV room.
 
+mod aim;
 mod engine;
 mod frontier;
 mod model;
 
+use self::aim::Aim;
 use self::engine::{Engine, Flight, Load};
 pub(crate) use self::engine::{FlightId, Job};
 use self::frontier::Frontier;
@@ -16,12 +18,6 @@ use self::model::Work;
 use crate::Seconds;
 use crate::average::Average;
 
-/// The mean step aimed at, as a fraction of the objective. It moves within these bounds so that
-/// `MISS_RATE` of requests miss the objective: short replies need more margin than long ones.
-const AIM: std::ops::RangeInclusive<f64> = 0.55..=0.88;
-const FIRST_AIM: f64 = 0.8;
-const AIM_STEP: f64 = 0.015;
-const MISS_RATE: f64 = 0.025;
 /// Credit is kept up to this fraction of a typical reply's decoding time, which can absorb it.
 const SAVINGS: f64 = 0.15;
 /// With no `inter_token`, steps may take this many times as long as on an idle engine, which
@@ -34,6 +30,8 @@ const KV_FILL: f64 = 0.92;
 /// other replies only at the end, so these need more to start from.
 const FIRST_STREAMS: f64 = 2.0;
 const FIRST_REPLIES: f64 = 16.0;
+/// Prefill that may wait in the engine, in steps: one running, one planned, and one to spare.
+const STEPS_AHEAD: f64 = 3.0;
 /// No engine prefills fewer tokens a step than this.
 const SMALLEST_CHUNK: f64 = 256.0;
 /// A report older than this is ignored.
@@ -61,7 +59,7 @@ pub(crate) struct Brief {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Gate {
     Open,
-    /// Opens by itself after this long.
+    /// Expected to open after this long.
     In(Seconds),
     /// Opens when a request starts or ends.
     Full,
@@ -71,7 +69,7 @@ pub(crate) struct Pacer {
     engine: Engine,
     credit: Seconds,
     updated: Seconds,
-    aim: f64,
+    aim: Aim,
     unloaded_step: Average<8>,
     slots: Frontier,
     context: Frontier,
@@ -90,7 +88,7 @@ impl Default for Pacer {
             engine: Engine::default(),
             credit: 0.0,
             updated: 0.0,
-            aim: FIRST_AIM,
+            aim: Aim::default(),
             unloaded_step: Average::default(),
             slots: Frontier::default(),
             context: Frontier::default(),
@@ -131,7 +129,7 @@ impl Pacer {
     }
 
     fn target_step(&self, brief: &Brief) -> Seconds {
-        self.aim * self.objective(brief)
+        self.aim.fraction * self.objective(brief)
     }
 
     /// The share of time that is left for prefill.
@@ -148,11 +146,18 @@ impl Pacer {
         // backend is empty. All of them count once it runs.
         let one = Job { output: job.output / job.sequences, ..*job };
         let load = self.engine.load().plus(1.0, one.commitment());
-        if self.engine.step_time(load) > step || !self.has_room(load, job) || self.is_queueing() {
+        let next_step = self.engine.step_time(load);
+        if next_step > self.objective(brief)
+            || !self.has_room(load, job)
+            || self.is_queueing()
+            || self.engine.unstarted() > STEPS_AHEAD * step
+        {
             return Gate::Full;
         }
         let repaid = -self.credit / self.earning(step).max(1e-3);
-        match repaid.max(self.engine.backlog - step) {
+        // The load falls by its whole size in the time that one reply takes.
+        let thinned = (next_step - step) * brief.typical.output;
+        match repaid.max(thinned).max(self.engine.backlog - step) {
             wait if wait > 1e-6 => Gate::In(wait),
             _ => Gate::Open,
         }
@@ -242,8 +247,7 @@ impl Pacer {
             self.context.prove(flight.load.tokens);
         }
         if let Some(missed) = missed {
-            let aim = self.aim + AIM_STEP * (MISS_RATE - f64::from(u8::from(missed)));
-            self.aim = aim.clamp(*AIM.start(), *AIM.end());
+            self.aim.learn(self.updated, flight.sent, missed);
         }
     }
 

@@ -143,8 +143,8 @@ mod tests {
 
     use super::*;
 
-    /// Trains for `seconds` on noisy timings and returns the worst relative error afterwards.
-    fn train(model: &mut CostModel, from: f64, seconds: u32, truth: Vector) -> f64 {
+    /// Trains on noisy timings and returns the worst relative error afterwards.
+    fn train(model: &mut CostModel, timings: u32, truth: Vector) -> f64 {
         let mut random = StdRng::seed_from_u64(3);
         let mut sample = || {
             let (steps, sequences) =
@@ -158,9 +158,9 @@ mod tests {
             };
             (work, dot(truth, work.parts()), random.random_range(0.95..1.05))
         };
-        for tick in 0..seconds * 5 {
+        for _ in 0..timings {
             let (work, time, noise) = sample();
-            model.learn(from + f64::from(tick) / 5.0, work, time * noise, 1.0);
+            model.learn(model.updated.unwrap_or(0.0) + time, work, time * noise, 1.0);
         }
         let errors =
             (0..100).map(|_| sample()).map(|(work, time, _)| model.time(work) / time - 1.0);
@@ -171,8 +171,8 @@ mod tests {
     fn learns_engines_of_any_speed_and_follows_a_change() {
         for truth in [[3e-3, 5e-6, 0.0, 2e-5, 2e-8], [4e-2, 2e-2, 0.0, 1e-2, 1e-6]] {
             let mut model = CostModel::default();
-            assert!(train(&mut model, 0.0, 20, truth) < 0.2, "{model:?}");
-            assert!(train(&mut model, 20.0, 3, truth.map(|price| price * 2.0)) < 0.2, "{model:?}");
+            assert!(train(&mut model, 100, truth) < 0.2, "{model:?}");
+            assert!(train(&mut model, 15, truth.map(|price| price * 2.0)) < 0.2, "{model:?}");
         }
     }
 }

@@ -25,8 +25,10 @@ async fn a_long_prompt_returns_to_the_backend_that_has_its_prefix() {
     let turn = |more: &str| {
         merged(chat(), json!({"messages": [{"content": "history ".repeat(5000) + more}]}))
     };
-    let (stream, _) = gateway.open_stream(&mut first, "a").await;
-    let _held = (stream, gateway.open_stream(&mut second, "a").await);
+    let (stream, reply) = gateway.open_stream(&mut first, "a").await;
+    let _held = gateway.open_stream(&mut second, "a").await;
+    drop(reply);
+    stream.cancelled().await;
     gateway.reaches("in_flight", &[], 1.0).await;
     let _opening = gateway.ask("a", &turn("one"));
     let _running = first.next().await;

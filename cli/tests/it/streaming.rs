@@ -22,7 +22,7 @@ async fn g10_large_bodies_arrive_intact_and_a_reply_is_not_held() {
     let call = backend.next().await;
     assert_eq!(call.body, body.to_string());
 
-    let before = gateway.process.peak_memory();
+    let before = gateway.process.memory("VmHWM");
     let whole = format!(
         r#"{{"data":[{}0],"usage":{{"prompt_tokens":77}}}}"#,
         "0.12345678,".repeat(4_000_000)
@@ -31,7 +31,7 @@ async fn g10_large_bodies_arrive_intact_and_a_reply_is_not_held() {
     let reply = reply.await.unwrap();
     pause(500).await;
     assert!(gateway.charge(reply).await == (whole, [77, 0]));
-    assert!(gateway.process.peak_memory() < before + (10 << 20));
+    assert!(gateway.process.memory("VmHWM") < before + (10 << 20));
 }
 
 #[tokio::test]

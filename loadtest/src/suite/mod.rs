@@ -1,5 +1,7 @@
 //! The experiments by which pacing is judged, each against its target.
 
+#[cfg(test)]
+mod tests;
 mod trial;
 
 use anteroom_admission::Seconds;
@@ -16,7 +18,7 @@ use crate::traffic::{Schedule, Timing, Trace};
 /// Only the routing experiment has a prefix cache.
 const ENGINE: Profile = Profile { prefix_cache: false, ..Profile::H100_8B };
 const WARM_UP: Seconds = 30.0;
-/// After a start or a change, pacing has this long to adapt, and is judged on the next minute.
+/// After a start or a change, pacing has this long to adapt.
 const ADAPT: Seconds = 15.0;
 
 /// One measured figure and the bound that it should keep.
@@ -155,8 +157,10 @@ impl<'a> Suite<'a> {
     fn other_engines(&self) -> Vec<Finding> {
         let mut findings = Vec::new();
         for trace in self.traces {
-            let cold = |engines| Trial::steady(trace, engines, 2.0, ADAPT..ADAPT + 60.0);
-            let halving = Trial::steady(trace, vec![ENGINE], 2.0, 60.0 + ADAPT..120.0 + ADAPT);
+            let after =
+                |change: Seconds| change + ADAPT..change + ADAPT + self.effort.seconds_after_change;
+            let cold = |engines| Trial::steady(trace, engines, 2.0, after(0.0));
+            let halving = Trial::steady(trace, vec![ENGINE], 2.0, after(60.0));
             let small = Profile {
                 kv_tokens: ENGINE.kv_tokens / 3,
                 max_num_batched_tokens: 2048,

@@ -31,6 +31,8 @@ pub struct Effort {
     pub seeds: u64,
     /// The length of a steady run's window.
     pub seconds: Seconds,
+    /// The length of the window after a start or a change.
+    pub seconds_after_change: Seconds,
     pub caps: Vec<u32>,
 }
 
@@ -40,13 +42,15 @@ impl Effort {
             2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128,
             144, 160, 176, 192, 224, 256, 320, 384, 512,
         ];
-        Self { seeds: 5, seconds: 600.0, caps: caps.into() }
+        Self { seeds: 5, seconds: 600.0, seconds_after_change: 60.0, caps: caps.into() }
     }
 
     pub fn quick() -> Self {
         Self {
             seeds: 3,
             seconds: 200.0,
+            // With fewer seeds, a minute holds too few long requests to judge by.
+            seconds_after_change: 200.0,
             caps: vec![4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256],
         }
     }

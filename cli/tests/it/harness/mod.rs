@@ -97,7 +97,7 @@ impl Process {
     pub fn signal(&self, name: &str) {
         assert!(
             Command::new("sh")
-                .args(["-c", &format!("kill -{name} {}", self.child.id())])
+                .args(["-c", &format!("kill -{name} {}", self.id())])
                 .status()
                 .unwrap()
                 .success()
@@ -108,9 +108,14 @@ impl Process {
         eventually("the process to exit", async || self.child.try_wait().unwrap()).await
     }
 
-    pub fn peak_memory(&self) -> u64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// A figure in bytes from its status, such as `VmRSS`.
+    pub fn memory(&self, figure: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(figure)).unwrap();
         line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() * 1024
     }
 }
@@ -139,4 +144,9 @@ pub async fn mock(flags: &[&str]) -> (Process, String) {
 /// An address on which nothing listens.
 pub fn free_address() -> String {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+}
+
+/// A file under `.rigs`, where `scripts/rig` installs outside servers.
+pub fn rig(path: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../.rigs").join(path)
 }

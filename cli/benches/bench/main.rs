@@ -1,0 +1,36 @@
+//! Benchmarks. `cargo bench -- NAME` runs one; each prints ratios measured within its own run.
+
+mod cpu;
+mod decisions;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../../tests/it/harness/mod.rs"]
+mod harness;
+mod peers;
+mod proxies;
+mod stub;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    let named: Vec<String> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    for name in &named {
+        match name.as_str() {
+            "cpu" => cpu::per_request().await,
+            "memory" => cpu::per_open_stream().await,
+            "decisions" => decisions::run(),
+            "peers" => peers::run().await,
+            _ => panic!("no benchmark is called {name}"),
+        }
+    }
+    assert!(!named.is_empty(), "name one or more of: cpu memory decisions peers");
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    anteroom_loadtest::score::quantile(&anteroom_loadtest::score::sorted(values), 0.5)
+}
+
+fn print_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    let rows: Vec<Vec<String>> =
+        [header.map(str::to_owned)].into_iter().chain(rows).map(Vec::from).collect();
+    println!("\n{}", anteroom_loadtest::report::table(&rows));
+}

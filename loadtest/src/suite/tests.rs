@@ -1,0 +1,58 @@
+//! Short runs of every experiment, on generated traffic.
+
+use super::*;
+use crate::traffic::Kind;
+
+/// Short runs are noisier than the full ones, so their bounds are this much looser.
+const SLACK: f64 = 0.05;
+
+fn guard(name: &str) {
+    let traces = [Kind::Chat, Kind::Code, Kind::Documents].map(|kind| kind.generate(1));
+    let suite = Suite { traces: &traces, effort: Effort::quick() };
+    let findings = EXPERIMENTS.iter().find(|experiment| experiment.0 == name).unwrap().1(&suite);
+    let eased = |finding: &Finding| match finding.target {
+        Target::AtLeast(bound) => finding.value >= bound * (1.0 - SLACK),
+        Target::AtMost(bound) => finding.value <= bound * (1.0 + SLACK),
+    };
+    assert!(
+        !findings.is_empty() && findings.iter().all(eased),
+        "\n{}",
+        crate::report::table(&rows(&findings))
+    );
+}
+
+macro_rules! guards {
+    ($($name:ident),*) => {$(
+        #[test]
+        fn $name() {
+            guard(&stringify!($name).replace('_', "-"));
+        }
+    )*};
+}
+
+guards!(overload, in_turn, light, other_engines, unstreamed, flood, refusals, burst, prefixes);
+
+#[test]
+fn an_engine_s_hidden_limits_are_found_with_or_without_its_metrics() {
+    let trace = Kind::Chat.generate(1);
+    let engines = [
+        Profile { max_num_seqs: 4, ..ENGINE },
+        Profile { kv_tokens: 20_000, ..ENGINE },
+        Profile { max_num_queued_reqs: 12, ..ENGINE },
+        Profile { max_num_batched_tokens: 512, ..ENGINE },
+    ];
+    for (engine, metrics) in
+        engines.into_iter().flat_map(|engine| [(engine, true), (engine, false)])
+    {
+        let trial = Trial::steady(&trace, vec![engine], 2.0, WARM_UP..200.0)
+            .with_pool(|pool| pool.engine_metrics = metrics);
+        let effort = Effort::quick();
+        let [goodput, attainment] =
+            trial.figures(&effort, [|run| run.goodput, Summary::attainment]);
+        let (cap, best) = trial.best_cap(&effort);
+        assert!(
+            goodput >= 0.9 * best && attainment >= 0.95,
+            "{goodput} against {best} at {cap}, {attainment}: {metrics} {engine:?}"
+        );
+    }
+}
