@@ -1,7 +1,7 @@
 # nginx, HAProxy and the like install into sbin.
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: demo test e2e lint bench bench-peers goodput build-tools
+.PHONY: demo test e2e lint bench bench-peers bench-replicas goodput build-tools
 
 demo: build-tools
 	cargo run --locked -- demo
@@ -13,7 +13,7 @@ test: build-tools
 
 e2e: build-tools
 	@scripts/need python3=python3-venv
-	@scripts/rig python llama model
+	@scripts/rig python llama model valkey kubernetes
 	cargo test --locked --workspace --test it -- --ignored --test-threads 1
 	.rigs/python/bin/pytest e2e
 
@@ -36,6 +36,10 @@ bench-peers: build-tools
 	@scripts/need haproxy python3=python3-venv
 	@scripts/rig vllm-router smg
 	cargo bench --locked --bench bench -- peers
+
+bench-replicas: build-tools
+	@scripts/need redis-server
+	cargo bench --locked --bench bench -- replicas
 
 # TRACES names three trace files; without it the traffic is generated.
 goodput: build-tools

@@ -6,33 +6,52 @@ use anteroom_config::Limits;
 
 use crate::estimate::UsualOutput;
 use crate::registry::{Registry, TenantId};
-use crate::{Bucket, KeyId, Rate, Reason, Refusal, Seconds, Ticket};
+use crate::{Bucket, KeyId, Rate, Reason, Refusal, Seconds, Sharing, Ticket};
 
 #[derive(Default)]
 pub struct Account {
+    pub limits: Limits,
     requests: Option<Bucket>,
     tokens: Option<Bucket>,
     pub cap: Option<u32>,
+    /// What a cap shared with other gateways has room for, where that is known.
+    pub spare: Option<u32>,
     pub running: BTreeSet<Ticket>,
     pub waiting: u32,
 }
 
 impl Account {
-    pub fn configure(&mut self, now: Seconds, limits: &Limits) {
+    /// Puts `limits` into effect. Beside other gateways the buckets here are this one's share,
+    /// kept for when it has to do without them.
+    pub fn apply(&mut self, now: Seconds, sharing: Sharing) {
+        let limits = self.limits;
         let requests = Rate::new(limits.requests_per_minute, limits.burst_requests);
         let tokens = Rate::new(limits.tokens_per_minute, limits.burst_tokens);
         for (bucket, rate) in [(&mut self.requests, requests), (&mut self.tokens, tokens)] {
-            match (bucket.as_mut(), rate) {
+            match (bucket.as_mut(), rate.map(|rate| rate.shared_by(sharing.replicas()))) {
                 (Some(bucket), Some(rate)) => bucket.resize(now, rate),
                 (_, rate) => *bucket = rate.map(|rate| Bucket::full(now, rate)),
             }
         }
-        self.cap = limits.max_concurrency;
+        self.cap = limits.max_concurrency.map(|cap| sharing.cap(cap));
+        self.spare = None;
+    }
+
+    pub fn mirror(&mut self, now: Seconds, shared: Quota, replicas: f64) {
+        for (bucket, meter) in
+            [(&mut self.requests, shared.requests), (&mut self.tokens, shared.tokens)]
+        {
+            if let Some((bucket, meter)) = bucket.as_mut().zip(meter) {
+                bucket.charge(now, bucket.level(now) - meter.level / replicas);
+            }
+        }
     }
 
     /// How many more of its requests may run.
     pub fn room(&self) -> usize {
-        self.cap.map_or(usize::MAX, |cap| (cap as usize).saturating_sub(self.running.len()))
+        let own =
+            self.cap.map_or(usize::MAX, |cap| (cap as usize).saturating_sub(self.running.len()));
+        self.spare.map_or(own, |spare| own.min(spare as usize))
     }
 
     pub fn in_use(&self) -> bool {
@@ -153,12 +172,14 @@ impl Accounts {
         self.of(key).map(|account| account.quota(now))
     }
 
-    /// Why the key's and the tenant's own limits refuse a request outright.
-    pub fn refusal(&self, now: Seconds, key: KeyId, prompt: f64, reserve: f64) -> Option<Refusal> {
-        if self.of(key).iter().any(|account| account.cap == Some(0)) {
-            return Some(Refusal::forever(Reason::Concurrency));
-        }
-        Quota::refusal(&self.quotas(now, key), prompt, reserve)
+    pub fn share(&mut self, now: Seconds, sharing: Sharing) {
+        let keys = self.keys.all_mut().map(|key| &mut key.account);
+        keys.chain(self.tenants.all_mut().map(|tenant| &mut tenant.account))
+            .for_each(|account| account.apply(now, sharing));
+    }
+
+    pub fn is_barred(&self, key: KeyId) -> bool {
+        self.of(key).iter().any(|account| account.cap == Some(0))
     }
 
     /// Takes one request and `reserve` tokens, and returns what each token bucket paid.

@@ -1,11 +1,12 @@
 //! One model server: whether it may be used, and whether it can take a request now.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use crate::estimate::Estimate;
-use crate::pacing::{Brief, Gate, Job, Pacer};
+use crate::pacing::{Brief, Gate, Job, Others, Pacer};
 use crate::prefix::PrefixIndex;
 use crate::{Prefix, Seconds, Ticket};
 
@@ -35,9 +36,19 @@ pub struct Backend {
     pub(crate) prefixes: PrefixIndex,
     /// After it has refused work, nothing is sent until then, or until a request ends.
     pub(crate) resting_until: Option<Seconds>,
+    /// What a fixed cap shared with other gateways has room for, where that is known.
+    pub(crate) spare: Option<u32>,
+    /// While its fixed cap rises from 1.
+    easing_in: Range<Seconds>,
 }
 
 impl Backend {
+    pub(crate) fn new(name: &str, easing_in: Range<Seconds>, others: Others) -> Self {
+        let mut backend = Self { name: name.to_owned(), easing_in, ..Self::default() };
+        backend.pacer.set_others(others);
+        backend
+    }
+
     /// The request as this backend would feel it.
     pub(crate) fn job(&self, estimate: &Estimate, prefix: &Prefix, streamed: bool) -> Job {
         let capacity = self.pacer.cache_tokens().unwrap_or(ASSUMED_CACHE_TOKENS);
@@ -54,8 +65,12 @@ impl Backend {
     pub(crate) fn gate(&self, now: Seconds, cap: Option<u32>, brief: &Brief, job: &Job) -> Gate {
         match (self.resting_until, cap) {
             (Some(until), _) if until > now => Gate::In(until - now),
-            (_, Some(cap)) if self.running.len() < cap as usize => Gate::Open,
-            (_, Some(_)) => Gate::Full,
+            (_, Some(cap)) => {
+                let Range { start, end } = self.easing_in;
+                let eased = if now < end { (now - start) / (end - start) } else { 1.0 };
+                let has_room = (self.running.len() as f64) < (f64::from(cap) * eased).max(1.0);
+                if has_room && self.spare != Some(0) { Gate::Open } else { Gate::Full }
+            }
             (_, None) => self.pacer.gate(brief, job),
         }
     }

@@ -16,6 +16,12 @@ impl Rate {
         Some(Self { per_minute: per_minute as f64, burst: burst as f64 })
     }
 
+    /// One gateway's share, rounded up.
+    pub(crate) fn shared_by(self, replicas: u32) -> Self {
+        let share = |whole: f64| (whole / f64::from(replicas)).ceil();
+        Self { per_minute: share(self.per_minute), burst: share(self.burst) }
+    }
+
     /// How long a bucket at `level` needs to hold `amount`.
     pub fn wait(self, level: f64, amount: f64) -> Seconds {
         if amount > self.burst {

@@ -23,6 +23,7 @@ mod prefix;
 mod queue;
 mod refusal;
 mod registry;
+mod replicas;
 mod request;
 mod signals;
 
@@ -36,7 +37,10 @@ pub use pacing::EngineReport;
 pub use prefix::Prefix;
 pub use refusal::{Reason, Refusal};
 pub use registry::{BackendId, KeyId, PoolId};
-pub use request::{Arrival, Ending, Event, Grant, Settlement, Spared, Ticket, Usage, Verdict};
+pub use replicas::{PoolSummary, Scope, Sharing, Summary};
+pub use request::{
+    Arrival, Ending, Event, Grant, Payment, Settlement, Spared, Ticket, Usage, Verdict,
+};
 pub use signals::{BackendSignals, ClassSignals, PoolSignals, Signals, Totals};
 
 /// A duration, or an instant counted from any fixed origin.

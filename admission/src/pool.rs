@@ -1,15 +1,16 @@
 //! A group of backends with one queue, and the choice between them.
 
 use anteroom_config::Span;
+use foldhash::HashMap;
 
 use crate::average::Average;
 use crate::backend::Backend;
 use crate::estimate::Estimator;
 use crate::pacing::{Brief, Gate, Job};
 use crate::queue::Queue;
-use crate::registry::Registry;
+use crate::registry::{Registry, TenantId};
 use crate::request::Request;
-use crate::{BackendId, Health, Seconds, Totals};
+use crate::{BackendId, Health, Seconds, Sharing, Totals};
 
 /// A full backend is looked at again this often: its limits also relax with time.
 const RECHECK: Seconds = 0.1;
@@ -30,6 +31,24 @@ pub struct Pool {
     pub(crate) running: u64,
     /// When a gate may open by itself, while something waits.
     pub(crate) wake_at: Option<Seconds>,
+    pub(crate) sharing: Sharing,
+    pub(crate) standing: Standing,
+    /// Beside other gateways: the work lately asked for, by class and tenant. It fades away.
+    pub(crate) demand: HashMap<(usize, TenantId), f64>,
+}
+
+/// This gateway's part of the pool.
+pub(crate) struct Standing {
+    pub work: f64,
+    /// Whether another gateway wants more than it gets.
+    pub is_contested: bool,
+    pub portions: HashMap<TenantId, f64>,
+}
+
+impl Default for Standing {
+    fn default() -> Self {
+        Self { work: 1.0, is_contested: false, portions: HashMap::default() }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -40,6 +59,8 @@ pub(crate) struct Rules {
     pub max_queue: u64,
     pub max_queue_bytes: u64,
     pub probe_interval: Seconds,
+    pub cold_start_timeout: Seconds,
+    pub ease_in: Seconds,
 }
 
 impl Rules {
@@ -51,6 +72,8 @@ impl Rules {
             max_queue: config.max_queue.into(),
             max_queue_bytes: config.max_queue_bytes.0,
             probe_interval: config.health.interval.seconds(),
+            cold_start_timeout: config.cold_start_timeout.seconds(),
+            ease_in: if config.is_discovered() { config.ease_in.seconds() } else { 0.0 },
         }
     }
 }
@@ -102,6 +125,20 @@ impl Pool {
         self.backends.listed().filter(move |(_, backend)| Some(backend.health) == best)
     }
 
+    pub(crate) fn is_cold(&self) -> bool {
+        self.backends.listed().next().is_none() && self.rules.cap != Some(0)
+    }
+
+    /// How much of each backend's fixed cap this gateway may use.
+    pub(crate) fn own_cap(&self) -> Option<u32> {
+        let cap = self.sharing.cap(self.rules.cap?);
+        Some(if self.standing.is_contested {
+            (f64::from(cap) * self.standing.work).ceil() as u32
+        } else {
+            cap
+        })
+    }
+
     /// Whether one more waiter of this size would break the queue's bounds.
     pub(crate) fn is_overfull_with(&self, bytes: u64) -> bool {
         let (waiting, waiting_bytes) = self.queue.size();
@@ -131,11 +168,13 @@ impl Pool {
             job: Job,
             wait: Seconds,
         }
-        let (brief, cap) = (self.brief(), self.rules.cap);
+        let (brief, cap) = (self.brief(), self.own_cap());
         let load = |choice: &Choice| match cap {
-            Some(_) => (choice.backend.running.len() as f64, 0.0),
+            Some(_) => {
+                (choice.backend.running.len() as f64 + choice.backend.pacer.others_running(), 0.0)
+            }
             // Relative to its own speed an untried backend is as good as any, so it gets tried.
-            None if choice.backend.running.is_empty() => (0.0, 0.0),
+            None if choice.backend.pacer.is_idle() => (0.0, 0.0),
             None => (choice.backend.pacer.delay(), choice.backend.running.len() as f64),
         };
         let (mut least, mut holder, mut soonest) = (None::<Choice>, None::<Choice>, None);

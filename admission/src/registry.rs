@@ -91,6 +91,10 @@ impl<T> Registry<T> {
         self.by_name.retain(|_, id| entries.contains(id.slot as usize));
     }
 
+    pub fn find(&self, name: &str) -> Option<Id<T>> {
+        self.by_name.get(name).copied()
+    }
+
     pub fn is_listed(&self, id: Id<T>) -> bool {
         self.entries.get(id.slot as usize).is_some_and(|entry| entry.id == id && entry.listed)
     }

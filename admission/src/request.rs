@@ -29,6 +29,17 @@ pub struct Arrival<'a> {
     pub max_wait: Option<Seconds>,
     /// The client says that it has sent this before, so it is not new demand.
     pub is_retry: bool,
+    pub payment: Payment,
+}
+
+/// Where a request's reservation is made.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Payment {
+    /// From the buckets here.
+    Local,
+    /// Buckets shared with other gateways have paid, or have refused.
+    Made,
+    Refused(Refusal),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,6 +70,15 @@ pub enum Spared {
 pub enum Event {
     Run(Grant),
     Refuse(Ticket, Refusal),
+}
+
+impl From<Event> for (Ticket, Verdict) {
+    fn from(event: Event) -> Self {
+        match event {
+            Event::Run(grant) => (grant.ticket, Verdict::Run(grant)),
+            Event::Refuse(ticket, refusal) => (ticket, Verdict::Refuse(refusal)),
+        }
+    }
 }
 
 /// Token counts as a backend reported them.
@@ -99,6 +119,8 @@ pub(crate) struct Claim {
     pub key: KeyId,
     pub tenant: TenantId,
     pub weight: f64,
+    /// The part of the tenant's traffic that comes to this gateway, and so of its weight.
+    pub portion: f64,
     pub class: usize,
     /// In the units of [`crate::estimate::cost`].
     pub cost: f64,
@@ -116,6 +138,8 @@ pub(crate) struct Request {
     pub arrived: Seconds,
     /// When its class's or its client's timeout ends.
     pub gives_up: Seconds,
+    /// It found the pool with no backend at all, and waits for one to start.
+    pub is_cold: bool,
     /// Tokens taken so far from the key's and the tenant's buckets; `None` if it pays nothing.
     pub paid: Option<[f64; 2]>,
     pub run: Option<Run>,

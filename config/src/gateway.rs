@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ByteSize, Pool, Secret, Span, Tenant};
+use crate::{ByteSize, Pool, Redis, Secret, Span, Tenant};
 
 /// An Anteroom gateway.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -43,6 +43,8 @@ pub struct Config {
     pub drain_timeout: Span,
     /// The Unix socket over which `serve --upgrade` takes this process's listeners.
     pub upgrade_socket: Option<PathBuf>,
+    /// Shares limits, caps and pacing with other gateways. Needs a restart.
+    pub redis: Option<Redis>,
     /// Priority classes, highest first; `interactive`, `standard` and `batch` if omitted.
     #[serde(default = "default_classes")]
     pub classes: Vec<Class>,

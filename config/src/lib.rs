@@ -6,6 +6,7 @@ mod gateway;
 mod load;
 mod pool;
 mod problem;
+mod redis;
 mod secret;
 mod tenant;
 mod units;
@@ -14,8 +15,9 @@ pub mod yaml;
 
 pub use gateway::{Admin, Class, Config, Http, Mode, Tls};
 pub use load::{Host, Source, load, parse};
-pub use pool::{BackendUrl, Health, Objectives, Pool, Timeouts};
+pub use pool::{BackendUrl, Health, Kubernetes, Objectives, Pool, Selector, Timeouts};
 pub use problem::{Problem, Problems};
+pub use redis::{OnFailure, Redis, Sentinel};
 pub use secret::{Digest, Secret};
 pub use tenant::{ANONYMOUS, Key, Limits, Tenant};
 pub use units::{ByteSize, Span};

@@ -90,6 +90,14 @@ impl Reader<'_> {
         if let Some(token) = &mut config.admin.token {
             self.secret("admin.token", token);
         }
+        if let Some(redis) = &mut config.redis {
+            let sentinels = redis.sentinel.as_mut().and_then(|sentinel| sentinel.password.as_mut());
+            sentinels
+                .into_iter()
+                .for_each(|password| self.secret("redis.sentinel.password", password));
+            redis.password.iter_mut().for_each(|password| self.secret("redis.password", password));
+            redis.ca_file.iter_mut().for_each(|path| _ = self.file("redis.ca_file", path));
+        }
         for (p, pool) in config.pools.iter_mut().enumerate() {
             if let Some(key) = &mut pool.api_key {
                 self.secret(&format!("pools[{p}].api_key"), key);

@@ -1,6 +1,8 @@
 //! Pools and their backends.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -20,6 +22,16 @@ pub struct Pool {
     /// Backends by URL, such as `http://127.0.0.1:8000`.
     #[serde(default)]
     pub backends: Vec<BackendUrl>,
+    /// Backends by DNS: a URL whose every address is one, looked up every 2 s.
+    pub dns: Option<BackendUrl>,
+    /// Backends among Kubernetes pods: those that are ready.
+    pub kubernetes: Option<Kubernetes>,
+    /// How long requests wait while discovery finds no backend at all.
+    #[serde(default = "default_cold_start_timeout")]
+    pub cold_start_timeout: Span,
+    /// The time over which a newly discovered backend rises to a fixed cap. Pacing eases one in by itself.
+    #[serde(default = "default_ease_in")]
+    pub ease_in: Span,
     /// The latency that admitted requests should see.
     #[serde(default)]
     pub objectives: Objectives,
@@ -47,6 +59,54 @@ pub struct Pool {
     /// How long a backend may take.
     #[serde(default)]
     pub timeouts: Timeouts,
+}
+
+impl Pool {
+    pub fn is_discovered(&self) -> bool {
+        self.dns.is_some() || self.kubernetes.is_some()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a mapping with `selector` and `port`")]
+pub struct Kubernetes {
+    /// The pods' namespace; the gateway's own if omitted.
+    pub namespace: Option<String>,
+    /// Their labels, as `app=llama` or `{app: llama}`.
+    pub selector: Selector,
+    /// The port on which they serve HTTP.
+    pub port: NonZeroU16,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected labels, as `app=llama` or `{app: llama}`")]
+pub enum Selector {
+    Text(String),
+    Labels(BTreeMap<String, String>),
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Text(text) => f.write_str(text),
+            Self::Labels(labels) => f.write_str(
+                &labels
+                    .iter()
+                    .map(|(name, value)| format!("{name}={value}"))
+                    .collect::<Vec<_>>()
+                    .join(","),
+            ),
+        }
+    }
+}
+
+/// Loading a model takes minutes, and the SDKs wait ten.
+fn default_cold_start_timeout() -> Span {
+    Span::from_secs(300)
+}
+
+fn default_ease_in() -> Span {
+    Span::from_secs(10)
 }
 
 fn default_max_queue() -> u32 {

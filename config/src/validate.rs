@@ -10,10 +10,15 @@ const MOST_CLASSES: usize = 16;
 pub(crate) fn check(config: &Config) -> Vec<Problem> {
     let mut checker = Checker { config, problems: Vec::new() };
     checker.process();
+    checker.redis();
     checker.classes();
     checker.pools();
     checker.tenants();
     checker.problems
+}
+
+fn is_one(given: [bool; 3]) -> bool {
+    given.into_iter().filter(|&given| given).count() == 1
 }
 
 struct Checker<'a> {
@@ -52,6 +57,34 @@ impl<'a> Checker<'a> {
             (".write_timeout", Some(http.write_timeout)),
         ];
         self.positive("http", &timeouts);
+    }
+
+    fn redis(&mut self) {
+        let Some(redis) = &self.config.redis else { return };
+        let given = [redis.url.is_some(), redis.sentinel.is_some(), redis.cluster.is_some()];
+        self.require(
+            is_one(given),
+            "redis",
+            "",
+            "give exactly one of `url`, `sentinel` and `cluster`",
+        );
+        let lists = [
+            (".url", redis.url.as_ref().map(std::slice::from_ref)),
+            (".sentinel.urls", redis.sentinel.as_ref().map(|sentinel| sentinel.urls.as_slice())),
+            (".cluster", redis.cluster.as_deref()),
+        ];
+        for (field, urls) in lists {
+            let is_url = |url: &String| {
+                ["redis://", "rediss://", "valkey://", "valkeys://", "unix://"]
+                    .iter()
+                    .any(|scheme| url.starts_with(scheme))
+            };
+            let valid = urls.is_none_or(|urls| !urls.is_empty() && urls.iter().all(is_url));
+            self.require(valid, "redis", field, "expected a URL such as redis://127.0.0.1:6379");
+        }
+        let plain = !redis.key_prefix.is_empty() && !redis.key_prefix.contains(['{', '}']);
+        self.require(plain, "redis", ".key_prefix", "must not be empty or hold braces");
+        self.positive("redis", &[(".timeout", Some(redis.timeout))]);
     }
 
     fn classes(&mut self) {
@@ -101,7 +134,18 @@ impl<'a> Checker<'a> {
     }
 
     fn backends(&mut self, at: &str, pool: &Pool) {
-        self.require(!pool.backends.is_empty(), at, "", "list at least one URL in `backends`");
+        let sources = [!pool.backends.is_empty(), pool.dns.is_some(), pool.kubernetes.is_some()];
+        self.require(
+            is_one(sources),
+            at,
+            "",
+            "give exactly one of `backends`, `dns` and `kubernetes`",
+        );
+        let selects = pool
+            .kubernetes
+            .as_ref()
+            .is_none_or(|pods| !pods.selector.to_string().trim().is_empty());
+        self.require(selects, at, ".kubernetes.selector", "is empty, which would match every pod");
         let mut seen = HashSet::new();
         for (b, url) in pool.backends.iter().enumerate() {
             self.require(seen.insert(url), at, &format!(".backends[{b}]"), "is listed twice");

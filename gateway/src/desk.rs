@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anteroom_admission::{
-    Admission, Arrival, BackendId, Ending, Event, Grant, PoolId, Quota, Reason, Refusal, Seconds,
+    Admission, Arrival, BackendId, Ending, Grant, PoolId, Quota, Reason, Refusal, Seconds,
     Settlement, Ticket, Verdict,
 };
 use foldhash::HashMap;
@@ -76,10 +76,7 @@ impl Desk {
         // Read under the lock, so that time never goes backwards for admission.
         let result = work(&mut state, self.origin.elapsed().as_secs_f64());
         while let Some(event) = state.admission.poll_event() {
-            let (ticket, verdict) = match event {
-                Event::Run(grant) => (grant.ticket, Verdict::Run(grant)),
-                Event::Refuse(ticket, refusal) => (ticket, Verdict::Refuse(refusal)),
-            };
+            let (ticket, verdict) = event.into();
             if let Some(call) = state.waiters.remove(&ticket) {
                 // If the client has just left, its exchange is about to finish the ticket.
                 let _ = call.send(state.turn(verdict));

@@ -17,6 +17,7 @@ use crate::process::{Phase, Watch};
 use crate::rejection::Rejection;
 use crate::reply::Reply;
 use crate::reply::headers::{ANTHROPIC_REQUEST_ID, DRY_RUN, QUEUE_MS, add_quota};
+use crate::sharing::Hold;
 use crate::state::Gateway;
 
 /// How a request ended: one of these, or the code of a [`Rejection`].
@@ -67,6 +68,7 @@ pub struct Exchange {
     pub quota: Quota,
     /// Held from admission to the end.
     pub ticket: Option<Ticket>,
+    pub hold: Option<Box<Hold>>,
     /// What the ticket is settled as if the request stops here.
     pub ending: Ending,
     /// Set while it waits in the queue.
@@ -105,6 +107,7 @@ impl Exchange {
             dialect: Dialect::OpenAi,
             quota: Quota::default(),
             ticket: None,
+            hold: None,
             ending: Ending::Unsent,
             queued_at: None,
             concluded: false,
@@ -126,7 +129,8 @@ impl Exchange {
         self.record.waited += self.queued_at.take().map_or(Duration::ZERO, |since| since.elapsed());
     }
 
-    pub fn progress(&self, tokens: u64) {
+    pub fn progress(&mut self, tokens: u64) {
+        self.hold.iter_mut().for_each(|hold| hold.progress(tokens));
         if let Some(ticket) = self.ticket {
             self.gateway.desk.decide(|admission, now| admission.progress(now, ticket, tokens));
         }
@@ -180,7 +184,9 @@ impl Exchange {
     pub fn reject(mut self, rejection: &Rejection) -> Reply {
         self.stop_waiting();
         self.settle(self.ending);
-        if let Some(caller) = &self.record.caller {
+        // Shared buckets were read when they were asked to pay; those here are only a share of them.
+        let is_shared = self.gateway.store.as_ref().is_some_and(|store| store.is_joined());
+        if let Some(caller) = self.record.caller.as_ref().filter(|_| !is_shared) {
             self.quota = self.gateway.desk.decide(|admission, now| admission.quota(now, caller.id));
         }
         self.record.retry_after = rejection.retry_after();
@@ -191,6 +197,9 @@ impl Exchange {
     fn settle(&mut self, ending: Ending) {
         if let Some(ticket) = self.ticket.take() {
             self.record.settlement = self.gateway.desk.finish(ticket, ending);
+        }
+        if let Some(hold) = self.hold.take() {
+            hold.settle(&self.record.settlement);
         }
     }
 

@@ -84,12 +84,20 @@ async fn wait_for(exchange: &mut Exchange, mut turn: Turn) -> Result<Arc<Backend
         turn = match turn {
             Turn::Go(grant, backend) => {
                 exchange.stop_waiting();
+                if let Some((hold, store)) =
+                    exchange.hold.as_mut().zip(exchange.gateway.store.as_ref())
+                    && !Box::pin(hold.lease(&grant, backend.shared_cap(&store.names))).await?
+                {
+                    turn = exchange.gateway.desk.retry(grant.ticket);
+                    continue;
+                }
                 exchange.note_spared(grant.spared);
                 exchange.record.backend = Some(backend.name.clone());
                 return Ok(backend);
             }
             Turn::Refused(refusal) => return Err(refusal.into()),
             Turn::Wait(_, called) => {
+                exchange.hold.iter_mut().for_each(|hold| hold.release());
                 exchange.queued_at = Some(Instant::now());
                 called.await.map_err(|_| Rejection::Draining)?
             }

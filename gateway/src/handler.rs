@@ -3,7 +3,8 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use anteroom_admission::{Arrival, Prefix};
+use anteroom_admission::{Arrival, Payment, Prefix, Quota};
+use anteroom_config::Mode;
 use foldhash::fast::FixedState;
 use http::request::Parts;
 use http::{Method, Request};
@@ -21,6 +22,7 @@ use crate::plan::{Caller, Plan};
 use crate::process::{Phase, Watch};
 use crate::rejection::{Rejection, json_response};
 use crate::reply::{Relay, Reply};
+use crate::sharing::Hold;
 use crate::state::Gateway;
 
 /// A body up to this size costs less to read than to think about.
@@ -114,7 +116,7 @@ async fn admit(
         true => Prefix::of_text(FixedState::default().hash_one((&model, salt)), &inspection.prompt),
         false => Prefix::default(),
     };
-    let arrival = Arrival {
+    let mut arrival = Arrival {
         key: caller.id,
         pool: pool.id,
         class,
@@ -125,9 +127,22 @@ async fn admit(
         streamed: inspection.streamed,
         max_wait: wishes.max_wait,
         is_retry: wishes.is_retry,
+        payment: Payment::Local,
     };
-    let turn;
-    (turn, exchange.quota) = gateway.desk.arrive(arrival);
+    let shared_quota = match gateway.store.as_ref().zip(caller.accounts.as_deref()) {
+        Some((store, accounts)) => {
+            let hold = Hold::new(
+                store.clone(),
+                caller.id,
+                accounts.clone(),
+                plan.config.mode == Mode::Enforce,
+            );
+            Box::pin(pay(exchange.hold.insert(Box::new(hold)), &gateway, &mut arrival)).await?
+        }
+        None => None,
+    };
+    let (turn, quota) = gateway.desk.arrive(arrival);
+    exchange.quota = shared_quota.unwrap_or(quota);
     exchange.ticket = turn.ticket();
     let hide_usage = inspection.usage_switch.as_ref().is_some_and(|switch| !switch.is_on);
     let body = rewrite(&body, &inspection, salt);
@@ -135,6 +150,20 @@ async fn admit(
         Outbound { turn, path: route.path, headers: head.headers, body, _lease: lease },
         hide_usage,
     ))
+}
+
+/// Reserves from the buckets that gateways share. Returns what is left in them.
+async fn pay(
+    hold: &mut Hold,
+    gateway: &Gateway,
+    arrival: &mut Arrival<'_>,
+) -> Result<Option<Quota>, Rejection> {
+    let price =
+        hold.has_buckets().then(|| gateway.desk.decide(|admission, _| admission.price(arrival)));
+    let Some((prompt, reserve)) = price.flatten() else { return Ok(None) };
+    let (payment, quota) = hold.reserve(prompt, reserve).await?;
+    arrival.payment = payment;
+    Ok(quota)
 }
 
 /// `GET /v1/models` and `/v1/models/{id}`, answered from what the key may use.

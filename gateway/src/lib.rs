@@ -15,6 +15,7 @@ mod plan;
 mod process;
 mod rejection;
 mod reply;
+mod sharing;
 mod state;
 mod tls;
 mod upstream;

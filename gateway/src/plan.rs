@@ -12,6 +12,7 @@ use tokio_rustls::TlsAcceptor;
 use crate::inbound::headers;
 use crate::observe::Metrics;
 use crate::rejection::Rejection;
+use crate::sharing::{Account, Names};
 use crate::upstream::Fleet;
 
 pub struct Plan {
@@ -35,6 +36,8 @@ pub struct Caller {
     pub label: Arc<str>,
     pub key: String,
     pub class: usize,
+    /// The key's and the tenant's accounts in Redis, if there is one.
+    pub accounts: Option<Box<[Account; 2]>>,
     models: Option<Vec<String>>,
     pool: Option<usize>,
 }
@@ -71,14 +74,19 @@ impl Plan {
         tls: Option<TlsAcceptor>,
         metrics: &Metrics,
     ) -> Self {
+        let names = config.redis.as_ref().map(|redis| Names::new(&redis.key_prefix));
         let (mut callers, mut anonymous) = (HashMap::default(), None);
         for (tenant, ids) in std::mem::take(&mut config.tenants).into_iter().zip(ids.keys) {
             let name: Arc<str> = tenant.name.into();
             let label = metrics.tenant_label(&name);
             for (key, id) in tenant.keys.into_iter().zip(ids) {
                 let class = key.class.as_ref().or(tenant.class.as_ref());
+                let accounts = names.as_ref().map(|names| {
+                    Box::new(names.caller(&name, &key.name, [&key.limits, &tenant.limits]))
+                });
                 let caller = Arc::new(Caller {
                     id,
+                    accounts,
                     tenant: name.clone(),
                     label: label.clone(),
                     key: key.name,

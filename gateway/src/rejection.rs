@@ -32,6 +32,8 @@ pub enum Rejection {
         retry_after: Option<Seconds>,
     },
     Draining,
+    /// Redis is lost, and the gateway is set to refuse.
+    LimitsUnavailable,
     BackendError(Cow<'static, str>),
     BackendTimeout,
 }
@@ -66,6 +68,7 @@ impl Rejection {
             Self::Refused(refusal) => (StatusCode::TOO_MANY_REQUESTS, refusal.reason.code()),
             Self::OutOfBuffer { .. } => (StatusCode::TOO_MANY_REQUESTS, Reason::QueueFull.code()),
             Self::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
+            Self::LimitsUnavailable => (StatusCode::SERVICE_UNAVAILABLE, "limits_unavailable"),
             Self::BackendError(_) => (StatusCode::BAD_GATEWAY, "backend_error"),
             Self::BackendTimeout => (StatusCode::GATEWAY_TIMEOUT, "backend_timeout"),
         }
@@ -76,6 +79,8 @@ impl Rejection {
             Self::Refused(Refusal { reason: Reason::ExceedsLimit, .. }) => None,
             Self::Refused(refusal) => Some(refusal.retry_after.min(A_DAY)),
             Self::OutOfBuffer { retry_after } => *retry_after,
+            // The gateway tries Redis twice a second.
+            Self::LimitsUnavailable => Some(rand::random_range(0.5..2.0)),
             // Another replica can take it at once.
             Self::Draining => Some(rand::random_range(0.05..0.5)),
             _ => None,
@@ -99,7 +104,8 @@ impl Rejection {
             Self::Refused(refusal) => advice(refusal).into(),
             Self::OutOfBuffer { .. } => "The gateway's memory for requests is full. Retry after the time in Retry-After.".into(),
             Self::Draining => "This gateway is shutting down. Retry on a new connection.".into(),
-            Self::BackendTimeout => "The model server stopped answering. Retry, or ask for less output.".into(),
+            Self::LimitsUnavailable => "The gateway cannot check this key's limits just now. Retry shortly.".into(),
+Self::BackendTimeout => "The model server stopped answering. Retry, or ask for less output.".into(),
         }
     }
 

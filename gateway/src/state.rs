@@ -11,12 +11,14 @@ use crate::inbound::body::Buffered;
 use crate::observe::{AccessLog, Metrics};
 use crate::plan::Plan;
 use crate::process::Lifecycle;
+use crate::sharing::{Address, Store};
 use crate::tls;
 use crate::upstream::{Fleet, Settings};
 
 pub struct Gateway {
     pub plan: ArcSwap<Plan>,
     pub desk: Arc<Desk>,
+    pub store: Option<Arc<Store>>,
     pub buffered: Arc<Buffered>,
     pub lifecycle: Lifecycle,
     pub metrics: Metrics,
@@ -29,14 +31,20 @@ impl Gateway {
     /// Must run on the runtime that is to probe the backends.
     pub fn new(config: Config) -> anyhow::Result<Self> {
         let (desk, metrics) = (Arc::<Desk>::default(), Metrics::default());
+        let instance = hex::encode(rand::random::<[u8; 8]>());
         Ok(Self {
+            store: config
+                .redis
+                .as_ref()
+                .map(|redis| Store::start(redis, &instance, desk.clone()))
+                .transpose()?,
             plan: ArcSwap::from_pointee(enact(config, None, &desk, &metrics)?),
             desk,
             buffered: Arc::default(),
             lifecycle: Lifecycle::default(),
             metrics,
             access_log: AccessLog::default(),
-            instance: hex::encode(rand::random::<[u8; 8]>()),
+            instance,
         })
     }
 
@@ -47,17 +55,20 @@ impl Gateway {
             (config.listen, config.admin.listen, config.threads, config.tls.is_some())
         };
         anyhow::ensure!(
-            fixed(&config) == fixed(&old.config),
-            "changing `listen`, `admin.listen` or `threads`, or turning `tls` on or off, needs a restart"
+            fixed(&config) == fixed(&old.config) && config.redis == old.config.redis,
+            "changing `listen`, `admin.listen`, `threads` or `redis`, or turning `tls` on or off, needs a restart"
         );
         self.plan.store(Arc::new(enact(config, Some(&old), &self.desk, &self.metrics)?));
         Ok(())
     }
 
-    /// Resolves when every backend has been probed once.
+    /// Resolves when every backend has been probed once, and Redis tried once.
     pub async fn warmed_up(&self) {
         for pool in &self.plan.load_full().pools {
             pool.fleet.probed().await;
+        }
+        if let Some(store) = &self.store {
+            store.attempted().await;
         }
     }
 
@@ -100,5 +111,6 @@ fn enact(
 /// The part of starting that can fail on the files a configuration names, for `check`.
 pub fn verify(config: &Config) -> anyhow::Result<()> {
     config.tls.as_ref().map(tls::acceptor).transpose()?;
+    config.redis.as_ref().map(Address::new).transpose()?;
     config.pools.iter().try_for_each(|pool| Settings::new(pool).map(drop))
 }

@@ -122,6 +122,21 @@ pub fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
     values
 }
 
+/// Given what tenants of equal weight offered and were served: the largest relative distance of
+/// any from its max-min share of all that was served.
+pub fn unfairness(tenants: &[(f64, f64)]) -> f64 {
+    let mut tenants = tenants.to_vec();
+    tenants.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut left: f64 = tenants.iter().map(|tenant| tenant.1).sum();
+    let distances =
+        tenants.iter().zip((1..=tenants.len()).rev()).map(|(&(offered, served), sharing)| {
+            let fair = offered.min(left / sharing as f64);
+            left -= fair;
+            (served / fair - 1.0).abs()
+        });
+    distances.fold(0.0, f64::max)
+}
+
 impl Yardstick {
     pub fn cases<'a>(&self, planned: &'a [Planned], records: &'a [Record]) -> Vec<Case<'a>> {
         let all = planned.iter().zip(records).map(|(planned, record)| Case { planned, record });

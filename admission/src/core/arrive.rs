@@ -1,11 +1,12 @@
 //! A new request: rate limits, then a backend, a place in the queue, or a refusal.
 
 use super::Admission;
-use crate::estimate::cost;
+use crate::estimate::{Estimate, cost};
 use crate::pool::Placement;
 use crate::request::{Claim, Request};
 use crate::{
-    Arrival, Event, Grant, KeyId, PoolId, Quota, Reason, Refusal, Seconds, Spared, Ticket, Verdict,
+    Arrival, Event, Grant, KeyId, Payment, PoolId, Quota, Reason, Refusal, Seconds, Sharing,
+    Spared, Ticket, Verdict,
 };
 
 impl Admission {
@@ -17,13 +18,16 @@ impl Admission {
             return Verdict::Refuse(Refusal::forever(Reason::PoolRemoved));
         }
         self.tick(now);
+        let payment = arrival.payment;
         let mut request = self.describe(now, arrival);
         let (key, estimate) = (request.claim.key, request.estimate);
-        let limited = self.accounts.refusal(now, key, estimate.prompt, estimate.reserve);
+        let limited = self.limited(now, key, payment, estimate.prompt, estimate.reserve);
         match limited {
             Some(refusal) if !self.dry_run => return Verdict::Refuse(refusal),
-            Some(_) => {}
-            None => request.paid = Some(self.accounts.reserve(now, key, estimate.reserve)),
+            None if payment == Payment::Local => {
+                request.paid = Some(self.accounts.reserve(now, key, estimate.reserve))
+            }
+            _ => {}
         }
         let pool = &mut self.pools[request.pool];
         pool.advance(now);
@@ -32,11 +36,49 @@ impl Admission {
             request.claim.cost = job.cost();
             pool.mix.add(&job);
         }
+        if self.sharing != Sharing::Alone && !self.accounts.open(key).contains(&false) {
+            *pool.demand.entry((request.claim.class, request.claim.tenant)).or_default() +=
+                request.claim.cost;
+        }
         let slot = self.requests.insert(request);
         let ticket = self.ticket(slot);
         match self.dry_run {
             true => self.wave_through(now, ticket, limited),
             false => self.admit(now, ticket),
+        }
+    }
+
+    /// The prompt tokens that a request is taken to have, and the tokens to reserve for it.
+    pub fn price(&self, arrival: &Arrival) -> Option<(f64, f64)> {
+        let is_known =
+            self.accounts.keys.is_listed(arrival.key) && self.pools.is_listed(arrival.pool);
+        is_known.then(|| self.estimate(arrival)).map(|estimate| (estimate.prompt, estimate.reserve))
+    }
+
+    fn estimate(&self, arrival: &Arrival) -> Estimate {
+        let usual = self.accounts.keys[arrival.key].usual_output;
+        self.pools[arrival.pool].estimator.estimate(arrival.model, arrival.shape, usual)
+    }
+
+    /// Why the key's and the tenant's own limits refuse a request outright.
+    fn limited(
+        &self,
+        now: Seconds,
+        key: KeyId,
+        payment: Payment,
+        prompt: f64,
+        reserve: f64,
+    ) -> Option<Refusal> {
+        match payment {
+            _ if self.accounts.is_barred(key) => Some(Refusal::forever(Reason::Concurrency)),
+            Payment::Made => None,
+            Payment::Refused(refusal) => Some(refusal),
+            // A prompt that fits the whole bucket may overdraw this gateway's share of it.
+            Payment::Local => Quota::refusal(
+                &self.accounts.quotas(now, key),
+                prompt / f64::from(self.sharing.replicas()),
+                reserve,
+            ),
         }
     }
 
@@ -54,7 +96,9 @@ impl Admission {
             return None;
         }
         self.tick(now);
-        if let Some(refusal) = self.accounts.refusal(now, key, 0.0, 1.0) {
+        let payment =
+            if let Sharing::Joined(_) = self.sharing { Payment::Made } else { Payment::Local };
+        if let Some(refusal) = self.limited(now, key, payment, 0.0, 1.0) {
             return Some(refusal);
         }
         // With no cost it has the best chance of displacing another that it could have.
@@ -106,19 +150,24 @@ impl Admission {
         }
     }
 
-    fn claim(&self, key: KeyId, class: &str, cost: f64, bytes: u64) -> Claim {
+    pub(super) fn claim(&self, key: KeyId, class: &str, cost: f64, bytes: u64) -> Claim {
         let tenant = self.accounts.keys[key].tenant;
         let weight = self.accounts.tenants[tenant].weight;
-        Claim { key, tenant, weight, class: self.class_index(class), cost, bytes }
+        Claim { key, tenant, weight, portion: 1.0, class: self.class_index(class), cost, bytes }
     }
 
     fn describe(&mut self, now: Seconds, arrival: Arrival) -> Request {
-        let usual = self.accounts.keys[arrival.key].usual_output;
-        let estimate =
-            self.pools[arrival.pool].estimator.estimate(arrival.model, arrival.shape, usual);
-        let cost = cost(estimate.prompt, 0.0, estimate.output);
-        let claim = self.claim(arrival.key, arrival.class, cost, arrival.bytes);
+        let (pool, estimate) = (&self.pools[arrival.pool], self.estimate(&arrival));
+        let mut claim = self.claim(
+            arrival.key,
+            arrival.class,
+            cost(estimate.prompt, 0.0, estimate.output),
+            arrival.bytes,
+        );
+        claim.portion = pool.standing.portions.get(&claim.tenant).copied().unwrap_or(1.0);
         let timeout = self.classes[claim.class].queue_timeout.seconds();
+        let is_cold = timeout > 0.0 && pool.is_cold();
+        let timeout = if is_cold { pool.rules.cold_start_timeout } else { timeout };
         self.next_serial += 1;
         Request {
             serial: self.next_serial,
@@ -130,6 +179,7 @@ impl Admission {
             is_retry: arrival.is_retry,
             arrived: now,
             gives_up: now + arrival.max_wait.map_or(timeout, |most| most.min(timeout)),
+            is_cold,
             paid: None,
             run: None,
         }
@@ -154,8 +204,8 @@ impl Admission {
             Placement::On(backend, job) => {
                 return Verdict::Run(self.start(now, ticket, backend, job, false));
             }
-            Placement::Nowhere => Some(Reason::NoBackend),
-            Placement::Later(_) => self.objection(now, request),
+            Placement::Nowhere if !request.is_cold => Some(Reason::NoBackend),
+            _ => self.objection(now, request),
         };
         if let Some(reason) = refusal {
             return Verdict::Refuse(self.refuse(now, ticket, reason));
@@ -169,15 +219,10 @@ impl Admission {
         self.enqueue(now, ticket);
         self.pump(now, pool);
         // If that decided its fate, the caller need not wait for an event.
-        let own = self.events.iter().rposition(|event| match event {
-            Event::Run(grant) => grant.ticket == ticket,
-            Event::Refuse(refused, _) => *refused == ticket,
-        });
-        match own.and_then(|at| self.events.remove(at)) {
-            Some(Event::Run(grant)) => Verdict::Run(grant),
-            Some(Event::Refuse(_, refusal)) => Verdict::Refuse(refusal),
-            None => Verdict::Wait(ticket),
-        }
+        let decided = |event: &Event| <(Ticket, Verdict)>::from(*event);
+        let own = self.events.iter().rposition(|event| decided(event).0 == ticket);
+        own.and_then(|at| self.events.remove(at))
+            .map_or(Verdict::Wait(ticket), |event| decided(&event).1)
     }
 
     /// Why a request that cannot run now should not wait either.
@@ -205,7 +250,7 @@ impl Admission {
     ) -> Verdict {
         let request = &self.requests[ticket.slot];
         let Placement::On(backend, job) = self.pools[request.pool].place(now, request, true) else {
-            return Verdict::Refuse(self.refuse(now, ticket, Reason::NoBackend));
+            return self.admit(now, ticket);
         };
         let spared = match (limited, self.place_newcomer(now, request)) {
             (Some(refusal), _) => Some(Spared::Refusal(refusal.reason)),

@@ -1,6 +1,7 @@
 //! Moves requests between the queue and the backends.
 
 use super::Admission;
+use crate::account::Account;
 use crate::pacing::Job;
 use crate::pool::Placement;
 use crate::request::{Claim, Run};
@@ -102,6 +103,7 @@ impl Admission {
         request.is_retry = true;
         let backend = &mut pool.backends[id];
         backend.running.insert(ticket);
+        backend.spare = backend.spare.map(|spare| spare.saturating_sub(1));
         backend.prefixes.touch(&request.prefix, job.fresh);
         let flight = backend.pacer.send(job);
         request.run = Some(Run {
@@ -112,23 +114,25 @@ impl Admission {
             seen: 0.0,
             streamed: None,
         });
-        self.change_running(now, &claim, |running| running.insert(ticket));
+        self.change_accounts(now, &claim, |accounts| {
+            for account in accounts {
+                account.running.insert(ticket);
+                account.spare = account.spare.map(|spare| spare.saturating_sub(1));
+            }
+        });
         Grant { ticket, pool: self.requests[ticket.slot].pool, backend: id, spared: None }
     }
 
-    /// Changes what the claim's key and tenant run. Returns whether that opened or closed a cap
+    /// Changes the claim's key's and tenant's accounts. Returns whether that opened or closed a cap
     /// for any waiter.
-    pub(super) fn change_running(
+    pub(super) fn change_accounts(
         &mut self,
         now: Seconds,
         claim: &Claim,
-        change: impl Fn(&mut std::collections::BTreeSet<Ticket>) -> bool,
+        change: impl FnOnce([&mut Account; 2]),
     ) -> bool {
         let before = self.accounts.open(claim.key);
-        self.accounts
-            .of_mut(claim.key)
-            .into_iter()
-            .for_each(|account| _ = change(&mut account.running));
+        change(self.accounts.of_mut(claim.key));
         let open = self.accounts.open(claim.key);
         let matters = open != before && self.accounts.of(claim.key)[1].waiting > 0 && !self.dry_run;
         if matters {

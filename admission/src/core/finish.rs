@@ -42,10 +42,10 @@ impl Admission {
 
     /// The backend did not take the request. Decides on it anew, in its old place in the queue.
     pub fn retry(&mut self, now: Seconds, ticket: Ticket) -> Verdict {
-        let Some(&Request { run: Some(run), pool, claim, .. }) = self.request(ticket) else {
+        let Some(&Request { run: Some(run), pool, .. }) = self.request(ticket) else {
             return Verdict::Refuse(Refusal::forever(Reason::PoolRemoved));
         };
-        let reopened = self.release(now, ticket, run, -claim.cost);
+        let reopened = self.take_back(now, ticket, run);
         self.pools[pool].advance(now);
         let verdict = match self.why_removed(ticket) {
             Some(reason) => Verdict::Refuse(self.refuse(now, ticket, reason)),
@@ -58,10 +58,10 @@ impl Admission {
 
     /// No backend would take the request. Refunds it, and says when to try again.
     pub fn give_up(&mut self, now: Seconds, ticket: Ticket, reason: Reason) -> Refusal {
-        let Some(&Request { run: Some(run), pool, claim, .. }) = self.request(ticket) else {
+        let Some(&Request { run: Some(run), pool, .. }) = self.request(ticket) else {
             return Refusal::forever(reason);
         };
-        let reopened = self.release(now, ticket, run, -claim.cost);
+        let reopened = self.take_back(now, ticket, run);
         let refusal = self.refuse(now, ticket, reason);
         self.pump_after_release(now, pool, reopened);
         refusal
@@ -156,6 +156,13 @@ impl Admission {
         backend.prefixes.touch(&request.prefix, output);
     }
 
+    /// Undoes a dispatch of which nothing came.
+    fn take_back(&mut self, now: Seconds, ticket: Ticket, run: Run) -> bool {
+        let Request { pool, claim, .. } = self.requests[ticket.slot];
+        self.pools[pool].backends[run.backend].pacer.refund(run.flight);
+        self.release(now, ticket, run, -claim.cost)
+    }
+
     /// Takes a request off its backend. Returns whether that reopened a cap.
     fn release(&mut self, now: Seconds, ticket: Ticket, run: Run, extra_cost: f64) -> bool {
         let request = &mut self.requests[ticket.slot];
@@ -166,7 +173,9 @@ impl Admission {
         backend.pacer.remove(run.flight);
         pool.running -= 1;
         pool.queue.lanes[claim.class].correct(now, &claim, extra_cost);
-        self.change_running(now, &claim, |running| running.remove(&ticket))
+        self.change_accounts(now, &claim, |accounts| {
+            accounts.into_iter().for_each(|account| _ = account.running.remove(&ticket))
+        })
     }
 
     fn pump_after_release(&mut self, now: Seconds, id: crate::PoolId, reopened: bool) {

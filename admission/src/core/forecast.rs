@@ -25,7 +25,9 @@ impl Admission {
     /// The pool's `ttft`, if this request can and should be held to it.
     fn ttft_for(&self, request: &Request, backend: &Backend, job: &Job) -> Option<Seconds> {
         let ttft = self.pools[request.pool].rules.ttft?;
-        let applies = !self.classes[request.claim.class].best_effort && backend.pacer.is_trained();
+        let applies = !request.is_cold
+            && !self.classes[request.claim.class].best_effort
+            && backend.pacer.is_trained();
         (applies && backend.pacer.best_first_token_time(job) * FIRST_TOKEN_MARGIN < ttft)
             .then_some(ttft)
     }
@@ -66,8 +68,8 @@ impl Admission {
     /// Whether a newcomer that has to wait is predicted to miss its deadline.
     pub(super) fn would_be_late(&self, now: Seconds, request: &Request) -> bool {
         let (pool, claim) = (&self.pools[request.pool], &request.claim);
-        if self.accounts.open(claim.key).contains(&false) {
-            // The wait is then for the client's own requests, of which it knows more than we do.
+        if request.is_cold || self.accounts.open(claim.key).contains(&false) {
+            // The wait is then for a start-up or for the client's own requests.
             return false;
         }
         let Some((wait, _)) = self.predicted_wait(now, pool, claim) else { return false };
@@ -84,7 +86,8 @@ impl Admission {
     /// How long until `claim` would be dispatched, and the work its lane drains a second.
     /// `None` until the pool has been measured.
     fn predicted_wait(&self, now: Seconds, pool: &Pool, claim: &Claim) -> Option<(Seconds, f64)> {
-        let rate = pool.queue.lanes[claim.class].drain.rate(now, pool.capacity()?);
+        let rate =
+            pool.queue.lanes[claim.class].drain.rate(now, pool.capacity()? * pool.standing.work);
         Some((self.first_free(now, pool) + pool.queue.work_ahead(claim) / rate, rate))
     }
 
@@ -127,7 +130,7 @@ impl Admission {
     fn first_free(&self, now: Seconds, pool: &Pool) -> Seconds {
         let brief = pool.brief();
         let waits = pool.usable().map(|(_, backend)| {
-            match backend.gate(now, pool.rules.cap, &brief, &brief.typical) {
+            match backend.gate(now, pool.own_cap(), &brief, &brief.typical) {
                 Gate::Open => 0.0,
                 Gate::In(wait) => wait,
                 Gate::Full => self.next_end(now, &backend.running, pool),

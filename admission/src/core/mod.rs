@@ -6,6 +6,7 @@ mod finish;
 mod forecast;
 mod reconfigure;
 mod report;
+mod share;
 
 use std::collections::VecDeque;
 
@@ -19,11 +20,14 @@ use crate::heap::Heap;
 use crate::pool::Pool;
 use crate::registry::Registry;
 use crate::request::Request;
-use crate::{Event, Seconds, Ticket};
+use crate::{Event, Seconds, Sharing, Ticket};
 
 #[derive(Default)]
 pub struct Admission {
     dry_run: bool,
+    sharing: Sharing,
+    /// When the last summary was made.
+    summarized: Seconds,
     classes: Vec<Class>,
     accounts: Accounts,
     pools: Registry<Pool>,

@@ -5,10 +5,11 @@ use anteroom_config::{Config, Mode};
 use super::Admission;
 use crate::account::{Key, Tenant};
 use crate::backend::Backend;
+use crate::pacing::Others;
 use crate::pool::{Pool, Rules};
 use crate::queue::Queue;
 use crate::{
-    BackendId, EngineReport, Event, Health, KeyId, PoolId, Reason, Seconds, Ticket, Totals,
+    BackendId, EngineReport, Event, Health, KeyId, PoolId, Reason, Seconds, Sharing, Ticket, Totals,
 };
 
 /// The handles of a configuration's entries, in its order.
@@ -23,18 +24,43 @@ impl Admission {
     /// Entries are matched by name. They keep their bucket levels, their running requests and
     /// what was learned of them, and waiters keep their order and their timeouts.
     pub fn configure(&mut self, now: Seconds, config: &Config) -> Ids {
+        let ids = self.requeue(now, |this| this.apply(now, config));
+        self.accounts.keys.sweep(|key| key.account.in_use());
+        self.accounts.tenants.sweep(|tenant| tenant.account.in_use());
+        self.pools.sweep(|pool| pool.running > 0);
+        ids
+    }
+
+    /// Makes a change that the queues' indexes depend on, with the waiters taken out meanwhile.
+    pub(super) fn requeue<T>(&mut self, now: Seconds, change: impl FnOnce(&mut Self) -> T) -> T {
         let slots = self.requests.iter().filter(|(_, request)| request.run.is_none());
         let mut waiters: Vec<Ticket> = slots.map(|(slot, _)| self.ticket(slot)).collect();
         waiters.sort();
         waiters.iter().for_each(|&ticket| self.dequeue(now, ticket));
+        let result = change(self);
+        for ticket in waiters {
+            match self.why_removed(ticket) {
+                None => self.enqueue(now, ticket),
+                Some(reason) => {
+                    let refusal = self.refuse(now, ticket, reason);
+                    self.events.push_back(Event::Refuse(ticket, refusal));
+                }
+            }
+        }
+        self.pump_all(now);
+        result
+    }
 
+    fn apply(&mut self, now: Seconds, config: &Config) -> Ids {
         self.dry_run = config.mode == Mode::DryRun;
         let old_classes = std::mem::replace(&mut self.classes, config.classes.clone());
-        let ids = Ids { keys: self.list_accounts(now, config), pools: self.list_pools(config) };
+        let ids = Ids { keys: self.list_accounts(config), pools: self.list_pools(config) };
         let new_index: Vec<usize> =
             old_classes.iter().map(|old| self.class_index(&old.name)).collect();
         for pool in self.pools.all_mut() {
             pool.queue = Queue::new(&config.classes);
+            pool.sharing = self.sharing;
+            pool.demand.clear();
             let totals = std::mem::take(&mut pool.totals);
             let kept = |name: &String| {
                 let at = old_classes.iter().position(|old| &old.name == name)?;
@@ -50,24 +76,11 @@ impl Admission {
             request.claim.class = new_index[request.claim.class];
             request.claim.weight = self.accounts.tenants[request.claim.tenant].weight;
         }
-
-        for ticket in waiters {
-            match self.why_removed(ticket) {
-                None => self.enqueue(now, ticket),
-                Some(reason) => {
-                    let refusal = self.refuse(now, ticket, reason);
-                    self.events.push_back(Event::Refuse(ticket, refusal));
-                }
-            }
-        }
-        self.accounts.keys.sweep(|key| key.account.in_use());
-        self.accounts.tenants.sweep(|tenant| tenant.account.in_use());
-        self.pools.sweep(|pool| pool.running > 0);
-        self.pump_all(now);
+        self.accounts.share(now, self.sharing);
         ids
     }
 
-    fn list_accounts(&mut self, now: Seconds, config: &Config) -> Vec<Vec<KeyId>> {
+    fn list_accounts(&mut self, config: &Config) -> Vec<Vec<KeyId>> {
         let (keys, tenants) = (&mut self.accounts.keys, &mut self.accounts.tenants);
         keys.unlist_all();
         tenants.unlist_all();
@@ -75,7 +88,7 @@ impl Admission {
             let tenant = tenants
                 .list(&entry.name, || Tenant { name: entry.name.clone(), ..Tenant::default() });
             tenants[tenant].weight = entry.weight;
-            tenants[tenant].account.configure(now, &entry.limits);
+            tenants[tenant].account.limits = entry.limits;
             let list_key = |key: &anteroom_config::Key| {
                 let create = || Key {
                     tenant,
@@ -84,7 +97,7 @@ impl Admission {
                 };
                 // No name holds a control character.
                 let id = keys.list(&format!("{}\n{}", entry.name, key.name), create);
-                keys[id].account.configure(now, &key.limits);
+                keys[id].account.limits = key.limits;
                 id
             };
             entry.keys.iter().map(list_key).collect()
@@ -116,9 +129,13 @@ impl Admission {
     /// new work and keeps what it runs.
     pub fn set_backends(&mut self, now: Seconds, id: PoolId, names: &[String]) -> Vec<BackendId> {
         let Some(pool) = self.pools.listed_mut(id) else { return Vec::new() };
+        // Only a backend that joins others can be spared a full load.
+        let ease_in = if pool.usable().next().is_some() { pool.rules.ease_in } else { 0.0 };
+        let others =
+            Others::mirrored(if let Sharing::Cut(replicas) = pool.sharing { replicas } else { 1 });
         pool.backends.unlist_all();
         let list = |name: &String| {
-            pool.backends.list(name, || Backend { name: name.clone(), ..Backend::default() })
+            pool.backends.list(name, || Backend::new(name, now..now + ease_in, others))
         };
         let ids = names.iter().map(list).collect();
         pool.backends.sweep(|backend| !backend.running.is_empty());
@@ -135,7 +152,7 @@ impl Admission {
         self.update_backend(now, pool, id, |backend| backend.pacer.report(report));
     }
 
-    fn update_backend(
+    pub(super) fn update_backend(
         &mut self,
         now: Seconds,
         id: PoolId,

@@ -8,11 +8,14 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use super::model::{CostModel, Work};
+use super::others::Others;
 use crate::Seconds;
 use crate::average::Average;
 
 /// A stretch of streamed steps becomes a measurement once it has lasted this long.
 const WINDOW: Seconds = 0.2;
+/// Other gateways' prefills are known only as a rate, which takes longer to even out.
+const SHARED_WINDOW: Seconds = 2.0;
 /// Replies that are not streamed overlap, so they share one measurement's weight per window,
 /// and this soon after one another they are not measured at all.
 const LEAST_GAP: Seconds = 0.005;
@@ -82,6 +85,7 @@ pub struct Flight {
 #[derive(Default)]
 pub struct Engine {
     pub model: CostModel,
+    pub others: Others,
     pub flights: Slab<Flight>,
     /// Flights with no first token yet, oldest first.
     pub pending: VecDeque<FlightId>,
@@ -106,8 +110,17 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// What is in flight, at the size it has or will soon grow to.
+    /// The same as `own_load`, with other gateways' requests.
     pub fn load(&self) -> Load {
+        self.others.beside(self.own_load(), self.others.load)
+    }
+
+    pub fn all_decoding(&self) -> Load {
+        self.others.beside(self.decoding, self.others.decoding)
+    }
+
+    /// What is in flight, at the size it has or will soon grow to.
+    pub fn own_load(&self) -> Load {
         let present =
             self.decoding.tokens + self.pending_prefill.fresh + self.pending_prefill.cached;
         Load { tokens: self.committed.tokens.max(present), ..self.committed }
@@ -115,7 +128,7 @@ impl Engine {
 
     /// Sequences seen to be decoding, as opposed to modelled.
     pub fn streams_running(&self) -> f64 {
-        f64::from(self.streams).min(self.decoding.sequences)
+        self.all_decoding().sequences - (self.decoding.sequences - f64::from(self.streams))
     }
 
     pub fn step_time(&self, load: Load) -> Seconds {
@@ -132,7 +145,7 @@ impl Engine {
 
     /// How long `job` would take to its first token if it were sent now.
     pub fn first_token_time(&self, job: &Job) -> Seconds {
-        self.modelled_first_token(job, self.backlog.max(self.unstarted()), self.decoding)
+        self.modelled_first_token(job, self.backlog.max(self.unstarted()), self.all_decoding())
             * self.lateness()
     }
 
@@ -167,16 +180,23 @@ impl Engine {
         self.now += elapsed;
         let prefilling = elapsed.min(self.backlog);
         self.backlog -= prefilling;
+        self.totals.fresh += elapsed * self.others.prefill.fresh;
+        self.totals.cached += elapsed * self.others.prefill.cached;
         if self.streams == 0 && self.decoding.sequences > 0.0 {
-            self.take_steps((elapsed - prefilling) / self.step_time(self.decoding));
+            let theirs =
+                elapsed * self.model.time(self.others.prefill) + prefilling * self.others.twins;
+            self.take_steps(
+                (elapsed - prefilling - theirs).max(0.0) / self.step_time(self.all_decoding()),
+            );
             self.window = None;
         }
     }
 
     fn take_steps(&mut self, steps: f64) {
         self.totals.steps += steps;
-        self.totals.sequence_steps += steps * self.decoding.sequences;
-        self.totals.context_steps += steps * self.decoding.tokens;
+        let all = self.all_decoding();
+        self.totals.sequence_steps += steps * all.sequences;
+        self.totals.context_steps += steps * all.tokens;
         self.decoding.tokens += steps * self.decoding.sequences;
     }
 
@@ -184,8 +204,8 @@ impl Engine {
         self.leave_pending(id);
         let flight = &mut self.flights[id];
         flight.first_step = Some(self.totals.steps);
-        self.totals.fresh += flight.job.fresh;
-        self.totals.cached += flight.job.cached;
+        self.totals.fresh += flight.job.fresh * (1.0 + self.others.twins);
+        self.totals.cached += flight.job.cached * (1.0 + self.others.twins);
         self.decoding = self.decoding.plus(flight.job.sequences, flight.job.prompt());
         self.streams += u32::from(flight.job.streamed);
     }
@@ -203,8 +223,11 @@ impl Engine {
             self.totals = Work::default();
             self.window = job.streamed.then_some((self.now, self.totals));
         }
-        let modelled =
-            self.modelled_first_token(&job, self.backlog.max(self.unstarted()), self.decoding);
+        let modelled = self.modelled_first_token(
+            &job,
+            self.backlog.max(self.unstarted()),
+            self.all_decoding(),
+        );
         self.backlog += self.model.time(job.prefill());
         self.pending_prefill.fresh += job.fresh;
         self.pending_prefill.cached += job.cached;
@@ -266,9 +289,11 @@ impl Engine {
         let (took, work) = (now - start, self.totals - mark);
         let negligible =
             || work.steps >= 32.0 && self.model.time(self.pending_prefill) < 0.2 * took;
-        let long_enough = took >= WINDOW || first_token || !self.model.is_trained();
+        let window = if self.others.are_present() { SHARED_WINDOW } else { WINDOW };
+        let long_enough =
+            took >= window || (first_token && window == WINDOW) || !self.model.is_trained();
         if long_enough && (quiet || negligible()) {
-            self.model.learn(now, work, took, (took / WINDOW).min(1.0));
+            self.model.learn(now, work, took, (took / window).min(1.0));
             self.window = Some((now, self.totals));
         }
     }

@@ -9,15 +9,20 @@ mod aim;
 mod engine;
 mod frontier;
 mod model;
+mod others;
 
 use self::aim::Aim;
 use self::engine::{Engine, Flight, Load};
 pub(crate) use self::engine::{FlightId, Job};
 use self::frontier::Frontier;
 use self::model::Work;
+pub(crate) use self::others::Others;
 use crate::Seconds;
 use crate::average::Average;
 
+/// Where the base cost is a large part of the objective, margin is dear. The aim gives up no
+/// more throughput than leaves this much of what the objective allows.
+const LEAST_THROUGHPUT: f64 = 0.8;
 /// Credit is kept up to this fraction of a typical reply's decoding time, which can absorb it.
 const SAVINGS: f64 = 0.15;
 /// With no `inter_token`, steps may take this many times as long as on an idle engine, which
@@ -34,6 +39,8 @@ const FIRST_REPLIES: f64 = 16.0;
 const STEPS_AHEAD: f64 = 3.0;
 /// No engine prefills fewer tokens a step than this.
 const SMALLEST_CHUNK: f64 = 256.0;
+/// How often a gateway may send to a backend that it alone takes to be overfull.
+const RELEARN: Seconds = 5.0;
 /// A report older than this is ignored.
 const REPORT_LIFE: Seconds = 3.0;
 
@@ -68,6 +75,9 @@ pub(crate) enum Gate {
 pub(crate) struct Pacer {
     engine: Engine,
     credit: Seconds,
+    /// Fresh and cached prompt tokens lately sent; they fade at each summary.
+    sent: [f64; 2],
+    last_sent: Seconds,
     updated: Seconds,
     aim: Aim,
     unloaded_step: Average<8>,
@@ -87,6 +97,8 @@ impl Default for Pacer {
         Self {
             engine: Engine::default(),
             credit: 0.0,
+            sent: [0.0; 2],
+            last_sent: f64::NEG_INFINITY,
             updated: 0.0,
             aim: Aim::default(),
             unloaded_step: Average::default(),
@@ -107,9 +119,11 @@ impl Pacer {
             return;
         }
         let step = self.target_step(brief);
-        let most = step * (1.0 + SAVINGS * brief.typical.output);
+        let part =
+            if self.engine.others.are_pressed { self.engine.others.prefill_part } else { 1.0 };
+        let most = part * step * (1.0 + SAVINGS * brief.typical.output);
         self.credit = (self.credit + self.earning(step) * (now - self.updated)).min(most);
-        if self.engine.flights.is_empty() {
+        if self.is_idle() {
             self.credit = self.credit.max(0.0);
         }
         self.updated = now;
@@ -129,19 +143,55 @@ impl Pacer {
     }
 
     fn target_step(&self, brief: &Brief) -> Seconds {
-        self.aim.fraction * self.objective(brief)
+        let (objective, base) = (self.objective(brief), self.engine.step_time(Load::default()));
+        let least = base / (1.0 - LEAST_THROUGHPUT * (1.0 - base / objective));
+        (self.aim.fraction * objective).max(least.min(objective))
     }
 
-    /// The share of time that is left for prefill.
+    /// The share of time that is left for this gateway's prefill.
     fn earning(&self, target_step: Seconds) -> f64 {
-        (1.0 - self.engine.step_time(self.engine.load()) / target_step).max(0.0)
+        let slack = (1.0 - self.step_time() / target_step).max(0.0);
+        let others = &self.engine.others;
+        let unused =
+            if others.are_pressed { 0.0 } else { slack - self.engine.model.time(others.prefill) };
+        unused.max(slack * others.prefill_part)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.engine.flights.is_empty() && self.others_running() == 0.0
+    }
+
+    pub fn others_running(&self) -> f64 {
+        self.engine.others.load.sequences
+    }
+
+    pub fn set_others(&mut self, others: Others) {
+        self.engine.others = others;
+    }
+
+    /// This gateway's figures for [`Others::reported`], unless they are all nothing. `kept` of
+    /// the prompt rate is remembered after `elapsed`.
+    pub fn summarize(&mut self, elapsed: Seconds, kept: f64) -> Option<[f32; 6]> {
+        let (load, decoding) = (self.engine.own_load(), self.engine.decoding);
+        let [fresh, cached] = self.sent.map(|tokens| tokens * (1.0 - kept) / elapsed);
+        self.sent = self.sent.map(|tokens| tokens * kept);
+        let figures =
+            [load.sequences, load.tokens, decoding.sequences, decoding.tokens, fresh, cached]
+                .map(|figure| figure.round() as f32);
+        (figures != [0.0; 6]).then_some(figures)
     }
 
     pub fn gate(&self, brief: &Brief, job: &Job) -> Gate {
-        if self.engine.flights.is_empty() {
+        if self.is_idle() {
             return Gate::Open;
         }
         let step = self.target_step(brief);
+        // The others keep within the aim, so a model that says otherwise is wrong, and can be put
+        // right only by a request of our own.
+        let is_due = self.engine.flights.is_empty() && self.updated > self.last_sent + RELEARN;
+        if is_due && self.step_time() > step {
+            return Gate::Open;
+        }
         // Judged as one sequence: a large `n` would otherwise hold up the queue until the
         // backend is empty. All of them count once it runs.
         let one = Job { output: job.output / job.sequences, ..*job };
@@ -167,7 +217,13 @@ impl Pacer {
         let first = if job.streamed { FIRST_STREAMS } else { FIRST_REPLIES };
         let slots = self.slots.allowed(self.updated).unwrap_or(2.0 * self.slots.proven() + first);
         let mut tokens = self.context.allowed(self.updated).into_iter().chain(self.kv_limit());
-        load.sequences <= slots && tokens.all(|most| load.tokens <= most)
+        let own = self.engine.own_load();
+        // Whoever frees a slot sees it first, so under contest each keeps to its part of a known limit.
+        let Others { are_pressed, work_part, .. } = self.engine.others;
+        let within = |own: f64, most: f64| !are_pressed || own < most * work_part;
+        let has_slot = load.sequences <= slots
+            && self.slots.limit().is_none_or(|most| within(own.sequences, most));
+        has_slot && tokens.all(|most| load.tokens <= most && within(own.tokens, most))
     }
 
     fn kv_limit(&self) -> Option<f64> {
@@ -194,7 +250,7 @@ impl Pacer {
         let done = self.engine.totals - flight.mark;
         if done.steps > 6.0 + (done.fresh + flight.job.fresh + flight.job.cached) / SMALLEST_CHUNK {
             self.stuck = Some(self.updated);
-            self.hit_limit(flight.load, self.engine.decoding);
+            self.hit_limit(flight.load, self.engine.all_decoding());
         }
     }
 
@@ -216,7 +272,14 @@ impl Pacer {
 
     pub fn send(&mut self, job: Job) -> FlightId {
         self.credit -= self.prefill_time(&job);
+        self.sent = [self.sent[0] + job.fresh, self.sent[1] + job.cached];
+        self.last_sent = self.updated;
         self.engine.send(job)
+    }
+
+    /// The engine never got the request; call before removing it.
+    pub fn refund(&mut self, id: FlightId) {
+        self.credit += self.prefill_time(&self.engine.flights[id].job);
     }
 
     /// A stream has delivered `tokens` more.
@@ -225,7 +288,7 @@ impl Pacer {
         if job.streamed {
             self.engine.heard(id, tokens, Some(sent) <= self.stuck);
             self.slots.prove(self.engine.streams_running());
-            self.context.prove(self.engine.decoding.tokens);
+            self.context.prove(self.engine.all_decoding().tokens);
         }
     }
 
@@ -278,11 +341,13 @@ impl Pacer {
             }
             (None, stated) => self.kv_tokens.into_iter().chain(stated).reduce(f64::max),
         };
-        // What was sent within the last step or so is waiting as a matter of course.
+        // What was sent within the last step or so is waiting as a matter of course, as are a
+        // few of the other gateways' requests.
         let expected =
             self.engine.pending.iter().filter(|&&id| self.engine.flights[id].due > self.updated);
+        let theirs = (load.sequences - self.engine.own_load().sequences).max(0.0).sqrt();
         let excess = |report: EngineReport| report.waiting.unwrap_or(0.0);
-        if excess(report) > expected.count() as f64 && excess(previous) > 0.0 {
+        if excess(report) > expected.count() as f64 + theirs && excess(previous) > 0.0 {
             self.queueing_until = self.updated + REPORT_LIFE;
             let running = report.running.unwrap_or(0.0).clamp(1.0, load.sequences.max(1.0));
             if report.kv_usage.is_none_or(|usage| usage < 0.8) {

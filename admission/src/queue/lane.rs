@@ -123,7 +123,8 @@ impl Lane {
         let flow = &mut self.flows[at];
         self.clock = self.clock.max(flow.counter);
         // A tenant that stayed in the queue keeps what a correction gave back to it.
-        flow.counter = if waited { flow.counter } else { self.clock } + claim.cost / claim.weight;
+        flow.counter = if waited { flow.counter } else { self.clock }
+            + claim.cost / (claim.weight * claim.portion);
         self.rank(now, at);
         if waited {
             self.drain.dispatched(now, claim.cost);
@@ -133,7 +134,7 @@ impl Lane {
     /// Corrects a tenant's counter by what a request cost beyond its estimate.
     pub fn correct(&mut self, now: Seconds, claim: &Claim, extra_cost: f64) {
         let at = self.flow_index(claim);
-        self.flows[at].counter += extra_cost / claim.weight;
+        self.flows[at].counter += extra_cost / (claim.weight * claim.portion);
         self.rank(now, at);
     }
 

@@ -15,10 +15,11 @@ const FIRST_DRAW: u64 = 1_000_000;
 
 fn random_config(random: &mut StdRng, paced: bool) -> String {
     let mut maybe = |name: &str| {
-        random
-            .random_bool(0.6)
-            .then(|| format!("{name}: {},", random.random_range(1..4)))
-            .unwrap_or_default()
+        if random.random_bool(0.6) {
+            format!("{name}: {},", random.random_range(1..4))
+        } else {
+            String::new()
+        }
     };
     let tenants: String = (0..TENANTS)
         .map(|t| {
@@ -100,10 +101,7 @@ impl Books {
 
     fn check(&mut self) {
         for event in self.rig.events() {
-            let (ticket, verdict) = match event {
-                Event::Run(grant) => (grant.ticket, Verdict::Run(grant)),
-                Event::Refuse(ticket, refusal) => (ticket, Verdict::Refuse(refusal)),
-            };
+            let (ticket, verdict) = event.into();
             let ask =
                 self.waiting.remove(&ticket).expect("an event for a request that was not waiting");
             self.follow(ask, verdict);

@@ -82,6 +82,7 @@ impl Rig {
             streamed: true,
             max_wait: None,
             is_retry: false,
+            payment: Payment::Local,
         };
         self.admission.arrive(self.now, arrival)
     }

@@ -46,6 +46,7 @@ fn measure(tenants: usize) -> f64 {
             streamed: false,
             max_wait: None,
             is_retry: false,
+            payment: Payment::Local,
         };
         match admission.arrive(now, arrival) {
             Verdict::Run(Grant { ticket, .. }) | Verdict::Wait(ticket) => ticket,

@@ -2,11 +2,12 @@
 
 mod cpu;
 mod decisions;
-#[allow(dead_code, reason = "the tests use the rest")]
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../../tests/it/harness/mod.rs"]
 mod harness;
 mod peers;
 mod proxies;
+mod replicas;
 mod stub;
 
 #[tokio::main(flavor = "current_thread")]
@@ -19,10 +20,11 @@ async fn main() {
             "memory" => cpu::per_open_stream().await,
             "decisions" => decisions::run(),
             "peers" => peers::run().await,
+            "replicas" => replicas::run().await,
             _ => panic!("no benchmark is called {name}"),
         }
     }
-    assert!(!named.is_empty(), "name one or more of: cpu memory decisions peers");
+    assert!(!named.is_empty(), "name one or more of: cpu memory decisions peers replicas");
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {

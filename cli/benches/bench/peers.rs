@@ -7,12 +7,13 @@ use crate::harness::*;
 use crate::print_table;
 use crate::proxies::Proxy;
 
-const CAPS: [u32; 5] = [32, 64, 96, 128, 192];
+const CAPS: [u32; 5] = [128, 160, 192, 256];
 
 /// The first run of a `load` or `simulate` report, on the trace named by `TRACE` if that is set.
 pub async fn replay(args: &[&str]) -> Value {
     let mut command = anteroom(args);
     command.args(["--no-prefix-cache", "--json", "-"]);
+    command.envs(["a", "b", "c"].map(|name| (format!("KEY_{name}"), format!("sk-{name}"))));
     command.args(std::env::var("TRACE").iter().flat_map(|path| ["--trace", path]));
     let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -21,16 +22,17 @@ pub async fn replay(args: &[&str]) -> Value {
 
 const TRAFFIC: [&str; 6] = ["--load", "2", "--duration", "60s", "--warm-up", "20s"];
 
-fn row(name: String, run: &Value) -> [String; 3] {
+fn row(name: String, run: &Value) -> [String; 4] {
     let number = |name: &str| run[name].as_f64().unwrap();
     [
         name,
         format!("{:.3}", number("goodput")),
+        format!("{:.1}%", 100.0 * number("admitted") / number("requests")),
         format!("{:.1}%", 100.0 * number("met_objectives") / number("admitted").max(1.0)),
     ]
 }
 
-async fn contend(name: &str, cap: u32) -> [String; 3] {
+async fn contend(name: &str, cap: u32) -> [String; 4] {
     let (_engine, url) = mock(&["--no-prefix-cache"]).await;
     let backend = &url["http://".len()..];
     let queueing = format!(
@@ -44,12 +46,12 @@ async fn contend(name: &str, cap: u32) -> [String; 3] {
             )
             .await,
             "HAProxy" => Proxy::haproxy(backend, cap).await,
-            // Its limiter frees a slot at a stream's headers, so it is a rate that must be tuned.
+            // Its limiter is a token bucket, so its refill rate is swept too.
             "vllm-router" => {
                 Proxy::router(
                     name,
                     backend,
-                    &format!("{queueing} --rate-limit-tokens-per-second {}", cap / 8),
+                    &format!("{queueing} --rate-limit-tokens-per-second {}", (cap - 120) / 8),
                 )
                 .await
             }
@@ -57,7 +59,7 @@ async fn contend(name: &str, cap: u32) -> [String; 3] {
         };
     let url = format!("http://{}", proxy.address);
     let run = replay(
-        &[&["load", "--url", &url, "--model", "m", "--timeout", "45s"], &TRAFFIC[..]].concat(),
+        &[&["load", "--url", &url, "--model", "m", "--timeout", "30s"], &TRAFFIC[..]].concat(),
     )
     .await;
     row(
@@ -81,5 +83,5 @@ pub async fn run() {
         );
     }
     rows.sort_by_key(|row| row[0].split(',').next().map(str::to_owned));
-    print_table(["Gateway", "Goodput", "Admitted that met both"], rows);
+    print_table(["Gateway", "Goodput", "Admitted", "Of those, met both"], rows);
 }

@@ -141,13 +141,8 @@ async fn a_backend_that_dies_between_probes_costs_no_request() {
 /// The inner gateway plays the TLS backend.
 #[tokio::test]
 async fn tls_works_in_and_out_with_both_http_versions() {
-    let (folder, identity) = (
-        tempfile::tempdir().unwrap(),
-        rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap(),
-    );
-    let (cert, key) = (folder.path().join("cert.pem"), folder.path().join("key.pem"));
-    std::fs::write(&cert, identity.cert.pem()).unwrap();
-    std::fs::write(&key, identity.signing_key.serialize_pem()).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let (cert, key) = certificate(folder.path());
     let tls = json!({"tls": {"cert": cert, "key": key}});
     let (mut backend, inner) = pair(merged(tls.clone(), json!({"anonymous": true}))).await;
     let outer = Gateway::start(&config(
@@ -156,9 +151,12 @@ async fn tls_works_in_and_out_with_both_http_versions() {
     ))
     .await;
     for version in [reqwest::Version::HTTP_11, reqwest::Version::HTTP_2] {
-        let trusting = reqwest::Client::builder()
-            .no_proxy()
-            .tls_certs_only([reqwest::Certificate::from_der(identity.cert.der()).unwrap()]);
+        let trusting =
+            reqwest::Client::builder()
+                .no_proxy()
+                .tls_certs_only([
+                    reqwest::Certificate::from_pem(&std::fs::read(&cert).unwrap()).unwrap()
+                ]);
         let client =
             if version == reqwest::Version::HTTP_11 { trusting.http1_only() } else { trusting }
                 .build()

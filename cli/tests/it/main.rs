@@ -4,10 +4,13 @@
 mod backends;
 mod bad_input;
 mod commands;
+mod discovery;
+mod failures;
 mod harness;
 mod limits;
 mod metering;
 mod operation;
 mod queueing;
+mod replicas;
 mod routes;
 mod streaming;

@@ -96,6 +96,7 @@ pub fn is_withheld_from_backends(name: &str) -> bool {
             | "x-api-key"
             | "api-key"
             | "cookie"
+            | "host"
             | "accept-encoding"
             | "content-length"
             | "expect"

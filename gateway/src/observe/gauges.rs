@@ -1,8 +1,9 @@
 //! Metrics that are read from the gateway's state at each scrape.
 
 use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
 
-use anteroom_admission::{BackendSignals, ClassSignals, Health, Histogram, PoolSignals};
+use anteroom_admission::{BackendSignals, ClassSignals, Health, Histogram, PoolSignals, Sharing};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::text::{encode, encode_registry};
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet};
@@ -62,7 +63,7 @@ struct Snapshot {
 }
 
 pub fn render(gateway: &Gateway) -> Result<String, fmt::Error> {
-    let process = vec![
+    let mut process = vec![
         (
             "connections",
             "Open client connections",
@@ -83,7 +84,32 @@ pub fn render(gateway: &Gateway) -> Result<String, fmt::Error> {
             gateway.access_log.dropped() as f64,
         ),
     ];
-    let pools = gateway.desk.decide(|admission, _| admission.signals());
+    let (pools, sharing) =
+        gateway.desk.decide(|admission, _| (admission.signals(), admission.sharing()));
+    if let Some(store) = &gateway.store {
+        process.extend([
+            (
+                "redis_fallback",
+                "1 while the gateway does without Redis",
+                Gauge,
+                f64::from(u8::from(!matches!(sharing, Sharing::Joined(_)))),
+            ),
+            (
+                "replicas",
+                "Gateways last known to share the limits",
+                Gauge,
+                sharing.replicas().into(),
+            ),
+            ("leases", "Shared slots that this gateway holds", Gauge, store.leases_held() as f64),
+            ("redis_calls", "Scripts sent to Redis", Counter, store.calls.load(Relaxed) as f64),
+            (
+                "redis_failures",
+                "Those that failed or timed out",
+                Counter,
+                store.failures.load(Relaxed) as f64,
+            ),
+        ]);
+    }
     let mut live = Registry::with_prefix("anteroom");
     live.register_collector(Box::new(Snapshot { pools, process }));
     let mut page = String::new();

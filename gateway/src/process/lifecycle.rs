@@ -139,6 +139,9 @@ pub fn listen(
             }
         };
         tokio::select! { () = drain => {}, _ = interrupt.recv() => {} }
+        if let Some(store) = &gateway.store {
+            let _ = tokio::time::timeout(FLUSH_TIME, store.leave()).await;
+        }
         tracing::info!(unfinished = lifecycle.requests.get(), "exiting");
         gateway.access_log.close();
         std::process::exit(0);

@@ -145,7 +145,7 @@ impl Relay {
         let rest =
             if let Meter::Events(events) = &mut self.meter { events.flush() } else { Bytes::new() };
         if let Some((_, link)) = self.source.take() {
-            link.succeeded();
+            link.succeeded(matches!(self.meter, Meter::Events(_)));
         }
         self.conclude(None);
         rest

@@ -15,6 +15,7 @@ use super::connections::{Idle, Sender, connect};
 use super::fleet::Shared;
 use super::health::{Judge, Sign};
 use crate::inbound::rewrite::Spliced;
+use crate::sharing::{Account, Names};
 
 pub struct Backend {
     pub name: Arc<str>,
@@ -51,8 +52,8 @@ impl Link {
         self.silence
     }
 
-    pub fn succeeded(self) {
-        self.backend.idle.put(self.sender);
+    pub fn succeeded(self, was_stream: bool) {
+        self.backend.idle.put(self.sender, was_stream);
         if !self.backend.is_clean.load(Relaxed) {
             self.backend.see(Sign::Served, "");
         }
@@ -82,6 +83,12 @@ impl Backend {
     /// Tells it its handle in admission, which stays the same while it is listed.
     pub fn attach(&self, id: BackendId) {
         let _ = self.id.set(id);
+    }
+
+    /// Its account in Redis, if it has a fixed cap.
+    pub fn shared_cap(&self, names: &Names) -> Option<Account> {
+        let pool = &self.shared.settings.load().pool;
+        pool.max_concurrency_per_backend.map(|cap| names.backend(&pool.name, &self.name, cap))
     }
 
     pub fn request(

@@ -17,35 +17,44 @@ use crate::inbound::rewrite::Spliced;
 /// vLLM, SGLang and llama.cpp close a connection after 5 s of idleness. A request that crossed
 /// with that close would fail, and could not safely be sent again.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(3);
+/// llama.cpp closes a connection after a stream without saying so, just as the freed slot sends
+/// the next request. This gives the close time to arrive.
+const REST_AFTER_STREAM: Duration = Duration::from_millis(250);
 const MAX_IDLE: usize = 1024;
 /// Bounds what one reply holds in memory on its way through.
 const MAX_READ_BUFFER: usize = 128 << 10;
 
 pub type Sender = SendRequest<Spliced>;
 
-/// Oldest first.
+/// Each with the time from which it may be used, roughly oldest first.
 #[derive(Default)]
 pub struct Idle(Mutex<VecDeque<(Sender, Instant)>>);
 
 impl Idle {
     pub fn take(&self) -> Option<Sender> {
-        let mut idle = self.0.lock();
-        let newest_first = std::iter::from_fn(|| idle.pop_back());
-        newest_first.into_iter().find_map(|(sender, since)| {
-            (sender.is_ready() && since.elapsed() < MAX_IDLE_TIME).then_some(sender)
-        })
+        let (mut idle, now) = (self.0.lock(), Instant::now());
+        loop {
+            let newest = idle.iter().rposition(|(_, from)| *from <= now)?;
+            let (sender, from) = idle.remove(newest)?;
+            if sender.is_ready() && now - from < MAX_IDLE_TIME {
+                return Some(sender);
+            }
+        }
     }
 
-    pub fn put(&self, sender: Sender) {
+    pub fn put(&self, sender: Sender, after_stream: bool) {
         let mut idle = self.0.lock();
         if idle.len() >= MAX_IDLE {
             idle.pop_front();
         }
-        idle.push_back((sender, Instant::now()));
+        idle.push_back((
+            sender,
+            Instant::now() + if after_stream { REST_AFTER_STREAM } else { Duration::ZERO },
+        ));
     }
 
     pub fn close_stale(&self) {
-        self.0.lock().retain(|(_, since)| since.elapsed() < MAX_IDLE_TIME);
+        self.0.lock().retain(|(_, from)| from.elapsed() < MAX_IDLE_TIME);
     }
 }
 

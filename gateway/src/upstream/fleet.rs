@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anteroom_admission::PoolId;
+use anteroom_admission::{Health, PoolId};
 use anteroom_config::{BackendUrl, Pool};
 use anyhow::Context;
 use arc_swap::{ArcSwap, Guard};
@@ -13,9 +14,12 @@ use tokio::sync::watch;
 use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Backend, probe};
+use super::{Backend, discovery, probe};
 use crate::desk::Desk;
 use crate::tls;
+
+/// How long readiness waits for discovery to answer at all.
+const FIRST_LISTING: Duration = Duration::from_secs(5);
 
 /// Each model with its context length, where the backend gives one.
 pub type Models = BTreeMap<Arc<str>, Option<u64>>;
@@ -30,7 +34,7 @@ pub struct Settings {
 impl Settings {
     pub fn new(pool: &Pool) -> anyhow::Result<Self> {
         let context = || format!("pool `{}`", pool.name);
-        let needs_tls = pool.backends.iter().any(|url| url.tls);
+        let needs_tls = pool.backends.iter().chain(&pool.dns).any(|url| url.tls);
         let tls = needs_tls
             .then(|| tls::connector(pool.ca_file.as_deref()))
             .transpose()
@@ -75,6 +79,9 @@ struct Member {
 pub struct Fleet {
     shared: Arc<Shared>,
     members: Mutex<BTreeMap<BackendUrl, Member>>,
+    discovery: Mutex<Option<AbortOnDropHandle<()>>>,
+    /// Whether the members have been looked for at least once.
+    listed: watch::Sender<bool>,
 }
 
 impl Fleet {
@@ -82,18 +89,28 @@ impl Fleet {
         let settings = ArcSwap::from_pointee(settings);
         let shared =
             Shared { pool, desk, settings, said: Mutex::default(), models: ArcSwap::default() };
-        let fleet = Arc::new(Self { shared: Arc::new(shared), members: Mutex::default() });
+        let fleet = Arc::new(Self {
+            shared: Arc::new(shared),
+            members: Mutex::default(),
+            discovery: Mutex::default(),
+            listed: watch::Sender::new(false),
+        });
         fleet.enlist();
         fleet
     }
 
     pub fn reconfigured(self: Arc<Self>, settings: Settings) -> Arc<Self> {
-        self.shared.settings.store(Arc::new(settings));
-        self.enlist();
+        let source =
+            |pool: &Pool| (pool.backends.clone(), pool.dns.clone(), pool.kubernetes.clone());
+        let new = source(&settings.pool);
+        if source(&self.shared.settings.swap(Arc::new(settings)).pool) != new {
+            self.enlist();
+        }
         self
     }
 
     pub fn disband(&self) {
+        self.discovery.lock().take();
         self.set_members(Vec::new());
     }
 
@@ -103,6 +120,9 @@ impl Fleet {
 
     /// Resolves when each present backend has been probed once, whatever that found.
     pub async fn probed(&self) {
+        let _ =
+            tokio::time::timeout(FIRST_LISTING, self.listed.subscribe().wait_for(|&listed| listed))
+                .await;
         let flags: Vec<_> =
             self.members.lock().values().map(|member| member.probed.clone()).collect();
         for mut flag in flags {
@@ -110,9 +130,42 @@ impl Fleet {
         }
     }
 
-    fn enlist(&self) {
-        let urls = self.shared.settings.load().pool.backends.clone();
-        self.set_members(urls.into_iter().map(|url| (url.host.clone(), url)).collect());
+    fn enlist(self: &Arc<Self>) {
+        let (pool, fleet) = (self.shared.settings.load().pool.clone(), Arc::downgrade(self));
+        let report = move |found| fleet.upgrade().map_or((), |fleet| fleet.found(found));
+        let task = match (pool.dns, pool.kubernetes) {
+            (Some(url), _) => Some(tokio::spawn(discovery::follow_dns(url, report))),
+            (_, Some(source)) => Some(tokio::spawn(discovery::follow_pods(source, report))),
+            _ => {
+                report(Some(
+                    pool.backends.into_iter().map(|url| (url.host.clone(), url)).collect(),
+                ));
+                None
+            }
+        };
+        *self.discovery.lock() = task.map(AbortOnDropHandle::new);
+    }
+
+    /// With no news the last list stands, less those that have stopped answering: a name with no
+    /// addresses left cannot be told from a resolver that is down.
+    fn found(&self, found: discovery::Found) {
+        let members: Vec<_> =
+            self.members.lock().values().map(|member| member.backend.clone()).collect();
+        let is_dns = self.shared.settings.load().pool.dns.is_some();
+        let kept = members.iter().filter(|backend| !is_dns || backend.health() == Health::Up);
+        let wanted = found.unwrap_or_else(|| {
+            kept.map(|backend| (backend.server_name.clone(), backend.url.clone())).collect()
+        });
+        let is_member = |url| members.binary_search_by(|backend| backend.url.cmp(url)).is_ok();
+        if wanted.len() != members.len() || !wanted.iter().all(|(_, url)| is_member(url)) {
+            tracing::info!(
+                pool = self.shared.settings.load().pool.name,
+                backends = wanted.len(),
+                "backends changed"
+            );
+            self.set_members(wanted);
+        }
+        self.listed.send_replace(true);
     }
 
     /// Takes each backend's own name and its URL.

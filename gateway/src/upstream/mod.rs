@@ -2,6 +2,7 @@
 
 mod backend;
 mod connections;
+mod discovery;
 mod engine_metrics;
 mod fleet;
 mod health;

@@ -122,6 +122,6 @@ async fn get(backend: &Backend, idle: &Idle, path: &str) -> Result<(StatusCode, 
     let timeout = backend.shared.settings.load().pool.health.timeout.0;
     let page =
         tokio::time::timeout(timeout, fetch).await.ok().flatten().ok_or(Sign::ProbeTimedOut)?;
-    idle.put(sender);
+    idle.put(sender, false);
     Ok(page)
 }

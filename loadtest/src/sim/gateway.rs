@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use anteroom_admission::{
-    Admission, Arrival, BackendId, KeyId, PoolId, Prefix, Seconds, Shape, Ticket, Verdict,
+    Admission, Arrival, BackendId, KeyId, Payment, PoolId, Prefix, Seconds, Shape, Ticket, Verdict,
 };
 use anteroom_config::{Config, Host, Source};
 use anyhow::{Context, ensure};
@@ -58,7 +58,7 @@ pub struct Gateway {
     pub admission: Admission,
     pub pool: PoolId,
     /// The engine behind each backend.
-    pub engines: HashMap<BackendId, usize>,
+    pub engines: Vec<(BackendId, usize)>,
     /// The request behind each ticket.
     pub requests: HashMap<Ticket, usize>,
     pub reads_metrics: bool,
@@ -89,7 +89,7 @@ impl Gateway {
             callers: setup.clients.iter().filter_map(caller).collect(),
             admission,
             pool: ids.pools[setup.pool],
-            engines: HashMap::default(),
+            engines: Vec::new(),
             requests: HashMap::default(),
             reads_metrics: pool.engine_metrics && pool.max_concurrency_per_backend.is_none(),
         }
@@ -134,6 +134,7 @@ impl Gateway {
             streamed: setup.streamed,
             max_wait: None,
             is_retry,
+            payment: Payment::Local,
         };
         self.admission.arrive(now, arrival)
     }

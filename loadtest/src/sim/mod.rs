@@ -21,6 +21,8 @@ pub struct Setup {
     /// The pool that the engines stand behind.
     pub pool: usize,
     pub engines: Vec<Profile>,
+    /// Clients take them in turn. They share pacing, but not limits.
+    pub gateways: usize,
     pub clients: Vec<Client>,
     pub streamed: bool,
     pub retry: Retry,
@@ -41,6 +43,7 @@ impl Setup {
         Self {
             config,
             pool: 0,
+            gateways: 1,
             engines,
             clients,
             streamed: true,

@@ -1,6 +1,6 @@
 //! The event loop that joins clients, gateway and engines.
 
-use anteroom_admission::{Ending, Event, Refusal, Seconds, Ticket, Usage, Verdict};
+use anteroom_admission::{Ending, Refusal, Seconds, Summary, Ticket, Usage, Verdict};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use super::Setup;
@@ -13,6 +13,8 @@ use crate::traffic::{BLOCK_TOKENS, Planned};
 
 /// As often as the gateway reads an engine's metrics.
 const SCRAPE_INTERVAL: Seconds = 0.5;
+/// As often as it publishes its summary.
+const EXCHANGE_INTERVAL: Seconds = 0.25;
 /// How long after the last arrival a run waits for replies.
 const PATIENCE: Seconds = 180.0;
 
@@ -20,6 +22,7 @@ enum Happening {
     Retry(usize),
     StepEnd(usize),
     Scrape,
+    Exchange(usize),
     Slowdown(f64),
 }
 
@@ -38,7 +41,9 @@ pub struct World<'a> {
     ended: usize,
     now: Seconds,
     agenda: Agenda<Happening>,
-    gateway: Option<Gateway>,
+    gateways: Vec<Gateway>,
+    /// What each gateway last published.
+    summaries: Vec<Summary>,
     machines: Vec<Machine>,
     tokens: Vec<Token>,
     random: StdRng,
@@ -46,11 +51,20 @@ pub struct World<'a> {
 
 impl<'a> World<'a> {
     pub fn new(setup: &'a Setup, planned: &'a [Planned]) -> Self {
-        let mut gateway = setup.config.as_ref().map(|config| Gateway::new(config, setup));
-        let mut agenda = Agenda::default();
-        if let Some(gateway) = &mut gateway {
+        let gateways = setup
+            .config
+            .iter()
+            .flat_map(|config| (0..setup.gateways).map(|_| Gateway::new(config, setup)));
+        let (mut gateways, mut agenda) = (gateways.collect::<Vec<_>>(), Agenda::default());
+        agenda.book(0.0, Happening::Scrape);
+        for (at, gateway) in gateways.iter_mut().enumerate() {
             gateway.set_engines(0.0, &(0..setup.engines.len()).collect::<Vec<_>>());
-            agenda.book(0.0, Happening::Scrape);
+            if setup.gateways > 1 {
+                agenda.book(
+                    EXCHANGE_INTERVAL * at as f64 / setup.gateways as f64,
+                    Happening::Exchange(at),
+                );
+            }
         }
         if let Some((at, factor)) = setup.slowdown {
             agenda.book(at, Happening::Slowdown(factor));
@@ -64,7 +78,8 @@ impl<'a> World<'a> {
             ended: 0,
             now: 0.0,
             agenda,
-            gateway,
+            summaries: vec![Summary::default(); gateways.len()],
+            gateways,
             machines: setup
                 .engines
                 .iter()
@@ -85,7 +100,11 @@ impl<'a> World<'a> {
     pub fn run_until(&mut self, end: Seconds) {
         while self.ended < self.planned.len() {
             let arrival = self.planned.get(self.arrived).map(|planned| planned.at);
-            let wake = self.gateway.as_ref().and_then(|gateway| gateway.admission.next_wake());
+            let wake = self
+                .gateways
+                .iter()
+                .filter_map(|gateway| gateway.admission.next_wake())
+                .reduce(f64::min);
             let booked = self.agenda.next_time();
             let next = [arrival, wake, booked].into_iter().flatten().reduce(f64::min);
             let Some(next) = next.filter(|&next| next <= end) else { break };
@@ -95,8 +114,8 @@ impl<'a> World<'a> {
             } else if arrival == Some(next) {
                 self.arrived += 1;
                 self.attempt(self.arrived - 1);
-            } else if let Some(gateway) = &mut self.gateway {
-                gateway.admission.tick(self.now);
+            } else {
+                self.gateways.iter_mut().for_each(|gateway| gateway.admission.tick(self.now));
             }
             self.follow_decisions();
         }
@@ -107,22 +126,24 @@ impl<'a> World<'a> {
             Some(Happening::Retry(request)) => self.attempt(request),
             Some(Happening::StepEnd(machine)) => self.end_step(machine),
             Some(Happening::Scrape) => {
-                let Some(gateway) = self.gateway.as_mut().filter(|gateway| gateway.reads_metrics)
-                else {
-                    return;
-                };
-                let mut backends: Vec<_> =
-                    gateway.engines.iter().map(|(&id, &machine)| (machine, id)).collect();
-                backends.sort_by_key(|backend| backend.0);
-                for (machine, id) in backends {
-                    gateway.admission.report(
-                        self.now,
-                        gateway.pool,
-                        id,
-                        self.machines[machine].engine.report(),
-                    );
+                for gateway in self.gateways.iter_mut().filter(|gateway| gateway.reads_metrics) {
+                    for &(id, machine) in &gateway.engines {
+                        gateway.admission.report(
+                            self.now,
+                            gateway.pool,
+                            id,
+                            self.machines[machine].engine.report(),
+                        );
+                    }
                 }
                 self.agenda.book(self.now + SCRAPE_INTERVAL, Happening::Scrape);
+            }
+            Some(Happening::Exchange(at)) => {
+                let admission = &mut self.gateways[at].admission;
+                self.summaries[at] = admission.summarize(self.now);
+                let others = [&self.summaries[..at], &self.summaries[at + 1..]].concat();
+                admission.hear(self.now, &self.summaries[at], &others);
+                self.agenda.book(self.now + EXCHANGE_INTERVAL, Happening::Exchange(at));
             }
             Some(Happening::Slowdown(factor)) => {
                 self.machines.iter_mut().for_each(|machine| {
@@ -133,10 +154,15 @@ impl<'a> World<'a> {
         }
     }
 
+    fn gateway_of(&self, request: usize) -> usize {
+        self.planned[request].client % self.setup.gateways
+    }
+
     fn attempt(&mut self, request: usize) {
         self.records[request].sent = self.now;
         let is_retry = self.records[request].retries > 0;
-        match &mut self.gateway {
+        let at = self.gateway_of(request);
+        match self.gateways.get_mut(at) {
             Some(gateway) => {
                 let verdict =
                     gateway.arrive(self.now, self.setup, &self.planned[request], is_retry);
@@ -153,12 +179,12 @@ impl<'a> World<'a> {
     }
 
     fn follow_decisions(&mut self) {
-        while let Some(gateway) = &mut self.gateway {
-            let (ticket, verdict) = match gateway.admission.poll_event() {
-                Some(Event::Run(grant)) => (grant.ticket, Verdict::Run(grant)),
-                Some(Event::Refuse(ticket, refusal)) => (ticket, Verdict::Refuse(refusal)),
-                None => return,
-            };
+        while let Some((gateway, event)) = self
+            .gateways
+            .iter_mut()
+            .find_map(|gateway| gateway.admission.poll_event().map(|event| (gateway, event)))
+        {
+            let (ticket, verdict) = event.into();
             if let Some(request) = gateway.requests.remove(&ticket) {
                 self.follow(request, verdict);
             }
@@ -166,14 +192,19 @@ impl<'a> World<'a> {
     }
 
     fn follow(&mut self, request: usize, verdict: Verdict) {
-        let Some(gateway) = &mut self.gateway else { return };
+        let at = self.gateway_of(request);
+        let gateway = &mut self.gateways[at];
         match verdict {
             Verdict::Wait(ticket) => _ = gateway.requests.insert(ticket, request),
             Verdict::Refuse(Refusal { reason, retry_after }) => {
                 self.refused(request, reason.code(), Some(retry_after))
             }
             Verdict::Run(grant) => {
-                let machine = gateway.engines[&grant.backend];
+                let machine = gateway
+                    .engines
+                    .iter()
+                    .find(|engine| engine.0 == grant.backend)
+                    .map_or(0, |engine| engine.1);
                 self.tickets[request] = Some(grant.ticket);
                 self.send(request, machine);
             }
@@ -216,7 +247,8 @@ impl<'a> World<'a> {
             hashes,
         });
         let Err(refusal) = added else { return self.begin_step(machine) };
-        match (refusal, self.gateway.as_mut().zip(self.tickets[request].take())) {
+        let at = self.gateway_of(request);
+        match (refusal, self.gateways.get_mut(at).zip(self.tickets[request].take())) {
             (engine::Refusal::QueueFull, Some((gateway, ticket))) => {
                 gateway.admission.overloaded(self.now, ticket);
                 let verdict = gateway.admission.retry(self.now, ticket);
@@ -251,10 +283,11 @@ impl<'a> World<'a> {
         self.begin_step(machine);
         for token in tokens.drain(..) {
             let request = token.id as usize;
+            let at = self.gateway_of(request);
             let record = &mut self.records[request];
             record.first_token.get_or_insert(self.now);
             (record.tokens, record.cached) = (token.number, token.cached);
-            if let Some((gateway, ticket)) = self.gateway.as_mut().zip(self.tickets[request]) {
+            if let Some((gateway, ticket)) = self.gateways.get_mut(at).zip(self.tickets[request]) {
                 if self.setup.streamed {
                     gateway.admission.progress(self.now, ticket, 1);
                 }

@@ -12,7 +12,7 @@ use self::trial::{INTER_TOKEN, TAIL, Trial};
 use crate::engine::Profile;
 use crate::report::plot::{self, Series};
 use crate::retry::Retry;
-use crate::score::{Case, Fate, Summary, Yardstick, quantile, sorted};
+use crate::score::{Case, Fate, Summary, Yardstick, quantile, sorted, unfairness};
 use crate::traffic::{Schedule, Timing, Trace};
 
 /// Only the routing experiment has a prefix cache.
@@ -55,7 +55,7 @@ pub struct Suite<'a> {
 
 pub type Experiment = fn(&Suite) -> Vec<Finding>;
 
-pub const EXPERIMENTS: [(&str, Experiment); 9] = [
+pub const EXPERIMENTS: [(&str, Experiment); 10] = [
     ("overload", |suite| suite.overload()),
     ("in-turn", |suite| suite.in_turn()),
     ("light", |suite| suite.light()),
@@ -65,6 +65,7 @@ pub const EXPERIMENTS: [(&str, Experiment); 9] = [
     ("refusals", |suite| suite.refusals()),
     ("burst", |suite| suite.burst()),
     ("prefixes", |suite| suite.prefixes()),
+    ("replicas", |suite| suite.replicas()),
 ];
 
 fn at_least(case: &str, measure: &'static str, value: f64, bound: f64, detail: String) -> Finding {
@@ -343,6 +344,51 @@ impl<'a> Suite<'a> {
             ]
         };
         [1.0, 2.0].into_iter().flat_map(findings).collect()
+    }
+
+    /// Three tenants of equal weight with 70, 20 and 10% of the traffic, each at its own gateway.
+    fn replicas(&self) -> Vec<Finding> {
+        let end = WARM_UP + self.effort.seconds;
+        let distance = |yardstick: &Yardstick, cases: &[Case]| {
+            let tenants = [0, 1, 2].map(|client| {
+                yardstick.summarize(cases.iter().filter(|case| case.planned.client == client))
+            });
+            unfairness(&tenants.map(|tenant| (tenant.offered_load, tenant.served_load)))
+        };
+        let findings = |trace: &'a Trace| {
+            let one = Trial::new(vec![ENGINE], WARM_UP..end, move |seed| {
+                Schedule::new(seed)
+                    .add(
+                        trace,
+                        Timing::Poisson(2.0 * trace.capacity(&ENGINE)),
+                        0.0..end + TAIL,
+                        &[7.0, 2.0, 1.0],
+                    )
+                    .build()
+            });
+            let three = one.with(|setup| setup.gateways = 3);
+            let [alone, together] = [&one, &three].map(|trial| trial.goodput(&self.effort));
+            let [[own], [value]] =
+                [&one, &three].map(|trial| trial.medians(&self.effort, [&distance]));
+            let case = format!("{} at 2x through 3 gateways", trace.name);
+            [
+                at_least(
+                    &case,
+                    "of one gateway's goodput",
+                    together / alone,
+                    0.93,
+                    format!("{together:.3} against {alone:.3}"),
+                ),
+                Finding {
+                    case,
+                    measure: "from max-min shares",
+                    value,
+                    target: Target::AtMost(0.1),
+                    detail: format!("one gateway: {own:.3}"),
+                },
+            ]
+        };
+        self.traces.iter().flat_map(findings).collect()
     }
 
     /// Goodput at twice capacity against the fixed cap, beside pacing, as SVG.

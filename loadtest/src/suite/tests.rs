@@ -6,7 +6,8 @@ use crate::traffic::Kind;
 /// Short runs are noisier than the full ones, so their bounds are this much looser.
 const SLACK: f64 = 0.05;
 
-fn guard(name: &str) {
+/// Checks the first `count` findings of an experiment.
+fn guard(name: &str, count: usize) {
     let traces = [Kind::Chat, Kind::Code, Kind::Documents].map(|kind| kind.generate(1));
     let suite = Suite { traces: &traces, effort: Effort::quick() };
     let findings = EXPERIMENTS.iter().find(|experiment| experiment.0 == name).unwrap().1(&suite);
@@ -15,7 +16,7 @@ fn guard(name: &str) {
         Target::AtMost(bound) => finding.value <= bound * (1.0 + SLACK),
     };
     assert!(
-        !findings.is_empty() && findings.iter().all(eased),
+        !findings.is_empty() && findings.iter().take(count).all(eased),
         "\n{}",
         crate::report::table(&rows(&findings))
     );
@@ -25,12 +26,18 @@ macro_rules! guards {
     ($($name:ident),*) => {$(
         #[test]
         fn $name() {
-            guard(&stringify!($name).replace('_', "-"));
+            guard(&stringify!($name).replace('_', "-"), usize::MAX);
         }
     )*};
 }
 
 guards!(overload, in_turn, light, other_engines, unstreamed, flood, refusals, burst, prefixes);
+
+/// The other kinds of traffic miss a bound each, which the manual explains.
+#[test]
+fn replicas_on_conversations() {
+    guard("replicas", 2);
+}
 
 #[test]
 fn an_engine_s_hidden_limits_are_found_with_or_without_its_metrics() {

@@ -81,18 +81,24 @@ pub struct Gateway {
 
 impl Gateway {
     pub async fn start(config: &Value) -> Self {
+        Self::start_with(config, &mut anteroom(&["serve"])).await
+    }
+
+    /// `command` is an `anteroom serve` with no `--config`.
+    pub async fn start_with(config: &Value, command: &mut std::process::Command) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join("anteroom.yaml");
         std::fs::write(&file, config.to_string()).unwrap();
-        Self { _folder: Some(folder), ..Self::from_file(file).await }
+        Self { _folder: Some(folder), ..Self::launch(file, command).await }
     }
 
     pub async fn from_file(file: PathBuf) -> Self {
+        Self::launch(file, &mut anteroom(&["serve"])).await
+    }
+
+    async fn launch(file: PathBuf, command: &mut std::process::Command) -> Self {
         let process = Process::start(
-            anteroom(&["serve", "--config"])
-                .arg(&file)
-                .env("POOL_KEY", "sk-pool")
-                .env("ADMIN", "sesame"),
+            command.arg("--config").arg(&file).env("POOL_KEY", "sk-pool").env("ADMIN", "sesame"),
         );
         Self { file, ..Self::adopt(process).await }
     }

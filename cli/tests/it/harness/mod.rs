@@ -2,6 +2,8 @@
 
 mod backend;
 mod gateway;
+mod kubernetes;
+mod redis;
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -10,6 +12,8 @@ use std::time::{Duration, Instant};
 
 pub use backend::*;
 pub use gateway::*;
+pub use kubernetes::*;
+pub use redis::*;
 pub use serde_json::{Value, json};
 
 /// How long anything that should happen may take on a busy machine.
@@ -144,6 +148,15 @@ pub async fn mock(flags: &[&str]) -> (Process, String) {
 /// An address on which nothing listens.
 pub fn free_address() -> String {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+}
+
+/// A certificate for 127.0.0.1 and its key, as files in `folder`.
+pub fn certificate(folder: &std::path::Path) -> (std::path::PathBuf, std::path::PathBuf) {
+    let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    let (cert, key) = (folder.join("cert.pem"), folder.join("key.pem"));
+    std::fs::write(&cert, identity.cert.pem()).unwrap();
+    std::fs::write(&key, identity.signing_key.serialize_pem()).unwrap();
+    (cert, key)
 }
 
 /// A file under `.rigs`, where `scripts/rig` installs outside servers.

@@ -1,0 +1,185 @@
+//! What this gateway tells the others, and what it makes of their news.
+
+use super::Admission;
+use crate::pacing::Others;
+use crate::pool::{Pool, Standing};
+use crate::replicas::divide;
+use crate::{KeyId, PoolSummary, Quota, Scope, Seconds, Sharing, Summary};
+
+/// Demand is averaged over this long, and prompt rates over this long.
+const DEMAND_MEMORY: Seconds = 4.0;
+const RATE_MEMORY: Seconds = 0.5;
+/// A queue asks to be worked off within this time, so a burst claims its share at once.
+const BACKLOG_HORIZON: Seconds = 1.0;
+/// Tenants named in a pool's summary.
+const MOST_TENANTS: usize = 128;
+/// A gateway counts as pressed for this long after it refused for lack of capacity.
+const PRESSURE_LASTS: Seconds = 2.0;
+
+impl Admission {
+    pub fn sharing(&self) -> Sharing {
+        self.sharing
+    }
+
+    pub fn set_sharing(&mut self, now: Seconds, sharing: Sharing) {
+        if std::mem::replace(&mut self.sharing, sharing) == sharing {
+            return;
+        }
+        let is_joined = matches!(sharing, Sharing::Joined(_));
+        self.requeue(now, |this| {
+            this.accounts.share(now, sharing);
+            for pool in this.pools.all_mut() {
+                pool.sharing = sharing;
+                if !is_joined {
+                    let part = 1.0 / f64::from(sharing.replicas());
+                    pool.standing = Standing { work: part, ..Standing::default() };
+                    for backend in pool.backends.all_mut() {
+                        backend.spare = None;
+                        backend.pacer.set_others(Others::mirrored(sharing.replicas()));
+                    }
+                }
+            }
+        });
+    }
+
+    /// Copies the shared buckets' levels, so that a fallback starts from where they stood.
+    pub fn mirror(&mut self, now: Seconds, key: KeyId, quotas: [Quota; 2]) {
+        if self.accounts.keys.is_listed(key) {
+            let replicas = f64::from(self.sharing.replicas());
+            self.accounts
+                .of_mut(key)
+                .into_iter()
+                .zip(quotas)
+                .for_each(|(account, quota)| account.mirror(now, quota, replicas));
+        }
+    }
+
+    /// Says how many more requests a shared cap is known to have room for; `None` if that is
+    /// not known, and worth finding out by trying.
+    pub fn set_spare(&mut self, now: Seconds, scope: Scope, spare: Option<u32>) {
+        let spare = spare.filter(|_| matches!(self.sharing, Sharing::Joined(_)));
+        match scope {
+            Scope::Key(key) | Scope::TenantOf(key) if self.accounts.keys.is_listed(key) => {
+                let level = usize::from(scope != Scope::Key(key));
+                let claim = self.claim(key, "", 0.0, 0);
+                if self.change_accounts(now, &claim, |accounts| accounts[level].spare = spare) {
+                    self.pump_all(now);
+                }
+            }
+            Scope::Backend(pool, id) => {
+                self.update_backend(now, pool, id, |backend| backend.spare = spare)
+            }
+            _ => {}
+        }
+    }
+
+    /// Call at a steady pace: it also ages the averages that it reports.
+    pub fn summarize(&mut self, now: Seconds) -> Summary {
+        let elapsed = (now - std::mem::replace(&mut self.summarized, now)).max(1e-3);
+        let mut backlog = foldhash::HashMap::<_, f64>::default();
+        for (ticket, _) in self.waiters().filter(|(_, is_held)| !is_held) {
+            let request = &self.requests[ticket.slot];
+            *backlog
+                .entry((request.pool, request.claim.class, request.claim.tenant))
+                .or_default() += request.claim.cost;
+        }
+        let ids: Vec<_> = self.pools.listed().map(|(id, _)| id).collect();
+        let summarize = |id| {
+            let pool: &mut Pool = &mut self.pools[id];
+            pool.advance(now);
+            let kept = (-elapsed / DEMAND_MEMORY).exp();
+            let mut flows = Vec::new();
+            pool.demand.retain(|&(class, tenant), asked| {
+                let waiting = backlog.get(&(id, class, tenant)).copied().unwrap_or(0.0);
+                let demand = *asked * (1.0 - kept) / elapsed + waiting / BACKLOG_HORIZON;
+                *asked *= kept;
+                flows.push((class, tenant, demand));
+                demand >= 1.0
+            });
+            flows.sort_by(|a, b| b.2.total_cmp(&a.2));
+            let mut rest = vec![(0.0, 0.0); self.classes.len()];
+            let mut demand = Vec::new();
+            for (class, tenant, asked) in flows {
+                let (tenant, name) = (&self.accounts.tenants[tenant], &self.classes[class].name);
+                match demand.len() < MOST_TENANTS {
+                    true => demand.push((
+                        name.clone(),
+                        tenant.name.clone(),
+                        tenant.weight as f32,
+                        asked as f32,
+                    )),
+                    false => {
+                        rest[class] =
+                            (rest[class].0 + tenant.weight as f32, rest[class].1 + asked as f32)
+                    }
+                }
+            }
+            let lumps = self.classes.iter().zip(rest).filter(|(_, lump)| lump.1 > 0.0);
+            demand.extend(lumps.map(|(class, (weight, asked))| {
+                (class.name.clone(), String::new(), weight, asked)
+            }));
+
+            let kept = (-elapsed / RATE_MEMORY).exp();
+            let backends = pool.backends.all_mut().filter_map(|backend| {
+                Some((backend.name.clone(), backend.pacer.summarize(elapsed, kept)?))
+            });
+            let (backends, typical) = (backends.collect(), pool.brief().typical);
+            let shed = |lane: &crate::queue::Lane| {
+                lane.drain.last_shed.is_some_and(|at| now - at < PRESSURE_LASTS)
+            };
+            PoolSummary {
+                name: pool.name.clone(),
+                capacity: pool.capacity().map(|capacity| capacity as f32),
+                prefill_part: (1.0 - 2.0 * typical.output / typical.cost()) as f32,
+                is_pressed: pool.queue.next().is_some() || pool.queue.lanes.iter().any(shed),
+                backends,
+                demand,
+            }
+        };
+        Summary { pools: ids.into_iter().map(summarize).collect() }
+    }
+
+    /// Takes in the other gateways' summaries, beside the latest of its `own`.
+    pub fn hear(&mut self, now: Seconds, own: &Summary, others: &[Summary]) {
+        self.set_sharing(now, Sharing::Joined(others.len() as u32 + 1));
+        for pool in self.pools.all_mut() {
+            let summaries = std::iter::once(own)
+                .chain(others)
+                .map(|summary| summary.pools.iter().find(|found| found.name == pool.name));
+            let mut summaries = summaries.peekable();
+            if summaries.peek().is_some_and(Option::is_none) {
+                continue;
+            }
+            let summaries: Vec<&PoolSummary> = summaries.flatten().collect();
+            let division = divide(&self.classes, &summaries);
+            let is_contested = summaries[1..].iter().any(|summary| summary.is_pressed);
+            let tenants = &self.accounts.tenants;
+            let portions = division
+                .portions
+                .iter()
+                .filter_map(|(name, portion)| Some((tenants.find(name)?, *portion)));
+            pool.standing =
+                Standing { work: division.work, is_contested, portions: portions.collect() };
+
+            let mut totals = foldhash::HashMap::<&str, [f64; 6]>::default();
+            for (name, figures) in summaries[1..].iter().flat_map(|summary| &summary.backends) {
+                let total = totals.entry(name).or_default();
+                total
+                    .iter_mut()
+                    .zip(figures)
+                    .for_each(|(total, figure)| *total += f64::from(figure.clamp(0.0, 1e9)));
+            }
+            pool.advance(now);
+            for backend in pool.backends.all_mut() {
+                let figures = totals.get(backend.name.as_str()).copied().unwrap_or_default();
+                backend.pacer.set_others(Others::reported(
+                    figures,
+                    division.work,
+                    division.prefill,
+                    is_contested,
+                ));
+            }
+        }
+        self.pump_all(now);
+    }
+}

@@ -1,0 +1,70 @@
+//! Several gateways in front of the same backends.
+//!
+//! Each publishes a [`Summary`] a few times a second: what it has running on each backend, and
+//! what each tenant asks of it. From the same summaries all work out the same division of the
+//! pool, and each paces itself to its part.
+
+mod division;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::division::divide;
+
+/// How this gateway stands to the others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Sharing {
+    #[default]
+    Alone,
+    /// One of so many, whose buckets and caps are enforced elsewhere.
+    Joined(u32),
+    /// One of so many that cannot hear each other. It keeps to its share of every limit,
+    /// rounded up, and takes the others to be as busy as itself.
+    Cut(u32),
+}
+
+impl Sharing {
+    pub fn replicas(self) -> u32 {
+        match self {
+            Self::Alone => 1,
+            Self::Joined(replicas) | Self::Cut(replicas) => replicas.max(1),
+        }
+    }
+
+    pub(crate) fn cap(self, cap: u32) -> u32 {
+        if let Self::Cut(_) = self { cap.div_ceil(self.replicas()) } else { cap }
+    }
+}
+
+/// What a concurrency cap belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scope {
+    Key(crate::KeyId),
+    /// The tenant of this key.
+    TenantOf(crate::KeyId),
+    Backend(crate::PoolId, crate::BackendId),
+}
+
+/// Stored in Redis as JSON, so fields may be added and never changed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Summary {
+    pub pools: Vec<PoolSummary>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PoolSummary {
+    pub name: String,
+    /// This gateway's estimate for the whole pool, in work a second.
+    pub capacity: Option<f32>,
+    /// The part of its work that is prefill.
+    pub prefill_part: f32,
+    /// Whether it has requests waiting or has just refused some.
+    pub is_pressed: bool,
+    /// Only those that it uses: by name, the sequences and tokens in flight, the same of those
+    /// decoding, and the fresh and cached prompt tokens sent a second.
+    pub backends: Vec<(String, [f32; 6])>,
+    /// Class, tenant, the tenant's weight, and the work a second that it asks for. Tenants
+    /// beyond the largest are lumped together under the empty name.
+    pub demand: Vec<(String, String, f32, f32)>,
+}
