@@ -1,7 +1,7 @@
 # nginx, HAProxy and the like install into sbin.
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: demo test e2e lint bench bench-peers bench-replicas goodput build-tools
+.PHONY: demo test e2e lint bench bench-peers bench-replicas goodput generate build-tools
 
 demo: build-tools
 	cargo run --locked -- demo
@@ -44,6 +44,10 @@ bench-replicas: build-tools
 # TRACES names three trace files; without it the traffic is generated.
 goodput: build-tools
 	cargo run --locked --release -- simulate $(addprefix --trace ,$(TRACES)) --suite --plot target/goodput.svg
+
+# Rewrites the files that are made from the configuration's types.
+generate: build-tools
+	UPDATE=1 cargo test --locked --workspace --lib reference
 
 build-tools:
 	@scripts/need cc=build-essential cmake

@@ -39,11 +39,12 @@ pub struct Bucket {
     rate: Rate,
     level: f64,
     updated: Seconds,
+    largest_burst: f64,
 }
 
 impl Bucket {
     pub fn full(now: Seconds, rate: Rate) -> Self {
-        Self { rate, level: rate.burst, updated: now }
+        Self { rate, level: rate.burst, updated: now, largest_burst: rate.burst }
     }
 
     pub fn rate(&self) -> Rate {
@@ -60,10 +61,15 @@ impl Bucket {
         self.updated = now;
     }
 
-    /// Changes the rate. A larger bucket gains its extra room at once, so raising a limit helps
-    /// without delay; a smaller one keeps its level, up to its size.
+    /// Changes the rate. A bucket that is larger than ever gains the extra room at once, so that
+    /// raising a limit helps without delay, and changing it back and forth earns nothing.
     pub fn resize(&mut self, now: Seconds, rate: Rate) {
-        let level = self.level(now) + (rate.burst - self.rate.burst).max(0.0);
-        *self = Self { rate, level: level.min(rate.burst), updated: now };
+        let level = self.level(now) + (rate.burst - self.largest_burst).max(0.0);
+        *self = Self {
+            rate,
+            level: level.min(rate.burst),
+            updated: now,
+            largest_burst: self.largest_burst.max(rate.burst),
+        };
     }
 }

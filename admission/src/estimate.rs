@@ -35,6 +35,9 @@ pub struct Shape {
 pub(crate) struct Estimate {
     pub shape: Shape,
     pub prompt: f64,
+    /// The same where calibration only lowers it. Other tenants' prompts shape the calibration,
+    /// and must not get a request refused for good.
+    pub least_prompt: f64,
     /// The likely output of all sequences together.
     pub output: f64,
     /// What to reserve from token buckets.
@@ -63,8 +66,14 @@ impl Estimator {
         let size_class = shape.text_bytes.max(1).ilog2().min(14);
         let calibration = (FixedState::default().hash_one(model), size_class);
         let ratio = self.tokens_per_byte.get(&calibration).and_then(|mean| mean.get());
-        let text = shape.text_bytes as f64 * ratio.unwrap_or(DEFAULT_TOKENS_PER_BYTE);
-        let prompt = (text + shape.token_ids as f64 + shape.media as f64 * TOKENS_PER_MEDIA).ceil();
+        let ratio = ratio.unwrap_or(DEFAULT_TOKENS_PER_BYTE);
+        let prompt_at = |ratio: f64| {
+            (shape.text_bytes as f64 * ratio
+                + shape.token_ids as f64
+                + shape.media as f64 * TOKENS_PER_MEDIA)
+                .ceil()
+        };
+        let prompt = prompt_at(ratio);
         let output = |usual: Option<f64>| {
             let each = match (shape.output_limit.map(|limit| limit as f64), usual) {
                 (Some(limit), Some(usual)) => limit.min(usual),
@@ -75,6 +84,7 @@ impl Estimator {
         Estimate {
             shape,
             prompt,
+            least_prompt: prompt_at(ratio.min(DEFAULT_TOKENS_PER_BYTE)),
             // Clients often set the limit to the whole context, which says little of the reply.
             output: output(usual.get().or(Some(DEFAULT_OUTPUT))),
             reserve: prompt + output(usual.after(SAMPLES_TO_TRUST)),

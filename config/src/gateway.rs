@@ -18,7 +18,7 @@ pub struct Config {
     pub listen: SocketAddr,
     /// Serves clients over TLS. Certificates reload; turning it on or off needs a restart.
     pub tls: Option<Tls>,
-    /// The port for health, metrics, signals and the dashboard.
+    /// The port for health, metrics and signals.
     #[serde(default)]
     pub admin: Admin,
     /// In `dry-run`, limits and queueing only record what they would have done.
@@ -96,7 +96,7 @@ pub struct Admin {
     pub token: Option<Secret>,
 }
 
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, default, expecting = "a mapping of limits")]
 pub struct Http {
     /// The largest request body.

@@ -23,4 +23,6 @@ pub use tenant::{ANONYMOUS, Key, Limits, Tenant};
 pub use units::{ByteSize, Span};
 
 #[cfg(test)]
+mod reference;
+#[cfg(test)]
 mod tests;

@@ -8,7 +8,7 @@ use std::str::FromStr;
 
 use http::Uri;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{ByteSize, Secret, Span};
 
@@ -127,7 +127,7 @@ pub struct Objectives {
     pub inter_token: Option<Span>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, default, expecting = "a mapping such as `{path: /health}`")]
 pub struct Health {
     /// Any status under 500 passes. For SGLang use `/ready`: its `/health` runs the model.
@@ -148,7 +148,7 @@ impl Default for Health {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, default, expecting = "a mapping of durations")]
 pub struct Timeouts {
     /// To open a connection, TLS included.

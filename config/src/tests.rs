@@ -118,3 +118,13 @@ fn anchors_and_merges_work() {
     let tenants = "tenants:\n- &t {name: a, weight: 3}\n- {<<: *t, name: b}\n";
     assert_eq!(read(&format!("{POOL}{tenants}")).unwrap().tenants[1].weight, 3.0);
 }
+
+#[test]
+fn every_example_is_valid() {
+    let examples =
+        std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("examples")).unwrap();
+    let results: Vec<_> = examples
+        .map(|entry| read(&std::fs::read_to_string(entry.unwrap().path()).unwrap()))
+        .collect();
+    assert!(results.len() >= 3 && results.iter().all(Result::is_ok), "{results:?}");
+}

@@ -156,7 +156,6 @@ impl Exchange {
     pub fn stamp(&mut self, head: &mut Parts) {
         self.record.status = Some(head.status);
         let headers = &mut head.headers;
-        headers.reserve(8);
         headers.insert(REQUEST_ID, self.record.id.clone());
         if self.dialect == Dialect::Anthropic {
             headers.insert(ANTHROPIC_REQUEST_ID, self.record.id.clone());

@@ -5,16 +5,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anteroom_admission::{Ending, Reason};
+use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderValue};
-use http::{Method, Response, StatusCode};
-use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
+use http::{Response, StatusCode};
 
 use crate::desk::Turn;
 use crate::exchange::Exchange;
 use crate::inbound::body::Lease;
 use crate::inbound::headers::{REQUEST_ID, is_withheld_from_backends, strip};
-use crate::inbound::rewrite::Spliced;
 use crate::rejection::Rejection;
 use crate::upstream::{Backend, Failure, Link};
 
@@ -29,14 +27,14 @@ pub struct Outbound {
     pub turn: Turn,
     pub path: &'static str,
     pub headers: HeaderMap,
-    pub body: Spliced,
+    pub body: Vec<Bytes>,
     pub _lease: Lease,
 }
 
 pub async fn forward(
     exchange: &mut Exchange,
     outbound: Outbound,
-) -> Result<(Response<Incoming>, Link), Rejection> {
+) -> Result<(Response<()>, Link), Rejection> {
     let Outbound { mut turn, path, mut headers, body, _lease } = outbound;
     strip(&mut headers, is_withheld_from_backends);
     headers.insert(REQUEST_ID, exchange.record.id.clone());
@@ -45,28 +43,30 @@ pub async fn forward(
     loop {
         let backend = wait_for(exchange, turn).await?;
         attempts += 1;
-        let request = backend.request(Method::POST, path, headers.clone(), body.clone());
-        let reason = match backend.send(request, || exchange.ending = Ending::Cut(None)).await {
-            Ok((reply, link)) => match reply.status() {
-                StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
-                    exchange.overloaded();
-                    Reason::Overloaded
-                }
-                status if status.is_server_error() || status == StatusCode::UNAUTHORIZED => {
+
+        let reason =
+            match backend.post(path, &headers, &body, || exchange.ending = Ending::Cut(None)).await
+            {
+                Ok((reply, link)) => match reply.status() {
+                    StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                        exchange.overloaded();
+                        Reason::Overloaded
+                    }
+                    status if status.is_server_error() || status == StatusCode::UNAUTHORIZED => {
+                        exchange.ending = Ending::Rejected;
+                        return Err(Box::pin(explain(status, link)).await);
+                    }
+                    _ => return Ok((reply, link)),
+                },
+                Err(Failure::Unreachable) => Reason::NoBackend,
+                Err(Failure::Timeout) => return Err(Rejection::BackendTimeout),
+                Err(Failure::Broken) => {
                     exchange.ending = Ending::Rejected;
-                    return Err(Box::pin(explain(reply, link)).await);
+                    return Err(Rejection::BackendError(
+                        "The model server closed the connection. Retry.".into(),
+                    ));
                 }
-                _ => return Ok((reply, link)),
-            },
-            Err(Failure::Unreachable) => Reason::NoBackend,
-            Err(Failure::Timeout) => return Err(Rejection::BackendTimeout),
-            Err(Failure::Broken) => {
-                exchange.ending = Ending::Rejected;
-                return Err(Rejection::BackendError(
-                    "The model server closed the connection. Retry.".into(),
-                ));
-            }
-        };
+            };
         exchange.ending = Ending::Unsent;
         let Some(ticket) = exchange.ticket else { return Err(Rejection::Draining) };
         let desk = &exchange.gateway.desk;
@@ -106,20 +106,21 @@ async fn wait_for(exchange: &mut Exchange, mut turn: Turn) -> Result<Arc<Backend
 }
 
 /// Turns a backend's failure into ours, with its own words where it gave any.
-async fn explain(reply: Response<Incoming>, link: Link) -> Rejection {
-    let status = reply.status();
+async fn explain(status: StatusCode, mut link: Link) -> Rejection {
     if status == StatusCode::UNAUTHORIZED {
         let message = "The model server refused the gateway's key. The operator must set the pool's `api_key`.";
         return Rejection::BackendError(message.into());
     }
-    let read = Limited::new(reply.into_body(), MAX_ERROR_BYTES).collect();
-    let body = tokio::time::timeout(link.silence(), read).await.ok().and_then(Result::ok);
+
+    let body = tokio::time::timeout(link.silence(), link.connection.collect(MAX_ERROR_BYTES))
+        .await
+        .ok()
+        .flatten();
     // "Not implemented" is about the request, not the backend's health.
     if status != StatusCode::NOT_IMPLEMENTED {
         link.failed();
     }
-    let error =
-        body.and_then(|body| serde_json::from_slice::<serde_json::Value>(&body.to_bytes()).ok());
+    let error = body.and_then(|body| serde_json::from_slice::<serde_json::Value>(&body).ok());
     let said = ["/error/message", "/message", "/error"]
         .iter()
         .find_map(|at| error.as_ref()?.pointer(at)?.as_str());

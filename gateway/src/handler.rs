@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::exchange::{Exchange, Outcome};
 use crate::forward::{Outbound, forward};
-use crate::inbound::body::Upload;
+use crate::inbound::body::{Lease, Upload};
 use crate::inbound::headers::Wishes;
 use crate::inbound::inspect::inspect;
 use crate::inbound::rewrite::{rewrite, scoped_salt};
@@ -91,17 +91,17 @@ async fn admit(
             .decide(|admission, now| admission.screen(now, caller.id, class, &pools, bytes));
         refusal.map_or(Ok(()), Err)?;
     }
-    let (body, lease) =
-        upload.read(limits, &gateway.buffered).await.map_err(|rejection| match rejection {
-            Rejection::OutOfBuffer { .. } => {
-                let pools = reachable();
-                let wait = gateway
-                    .desk
-                    .decide(|admission, now| admission.come_back(now, caller.id, class, &pools));
-                Rejection::OutOfBuffer { retry_after: Some(wait) }
-            }
-            other => other,
-        })?;
+    let lease = Lease::new(limits, &gateway.buffered, &caller.buffered, plan.tenants > 1);
+    let (body, lease) = upload.read(limits, lease).await.map_err(|rejection| match rejection {
+        Rejection::OutOfBuffer { .. } => {
+            let pools = reachable();
+            let wait = gateway
+                .desk
+                .decide(|admission, now| admission.come_back(now, caller.id, class, &pools));
+            Rejection::OutOfBuffer { retry_after: Some(wait) }
+        }
+        other => other,
+    })?;
 
     let inspection = inspect(route.api, &body)?;
     let (pool, model) = plan.route(&caller, inspection.model.as_deref())?;

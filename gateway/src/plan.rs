@@ -9,6 +9,7 @@ use http::HeaderMap;
 use serde_json::{Value, json};
 use tokio_rustls::TlsAcceptor;
 
+use crate::inbound::body::Buffered;
 use crate::inbound::headers;
 use crate::observe::Metrics;
 use crate::rejection::Rejection;
@@ -18,6 +19,7 @@ use crate::upstream::Fleet;
 pub struct Plan {
     /// Without its tenants, which live on as `callers`.
     pub config: Config,
+    pub tenants: usize,
     pub classes: Vec<Arc<str>>,
     pub pools: Vec<Pool>,
     pub tls: Option<TlsAcceptor>,
@@ -34,6 +36,8 @@ pub struct Caller {
     pub tenant: Arc<str>,
     /// The tenant as metrics name it.
     pub label: Arc<str>,
+    /// The tenant's request bodies in memory.
+    pub buffered: Arc<Buffered>,
     pub key: String,
     pub class: usize,
     /// The key's and the tenant's accounts in Redis, if there is one.
@@ -75,10 +79,11 @@ impl Plan {
         metrics: &Metrics,
     ) -> Self {
         let names = config.redis.as_ref().map(|redis| Names::new(&redis.key_prefix));
-        let (mut callers, mut anonymous) = (HashMap::default(), None);
+        let (mut callers, mut anonymous, tenants) =
+            (HashMap::default(), None, config.tenants.len());
         for (tenant, ids) in std::mem::take(&mut config.tenants).into_iter().zip(ids.keys) {
             let name: Arc<str> = tenant.name.into();
-            let label = metrics.tenant_label(&name);
+            let (label, buffered) = (metrics.tenant_label(&name), Arc::<Buffered>::default());
             for (key, id) in tenant.keys.into_iter().zip(ids) {
                 let class = key.class.as_ref().or(tenant.class.as_ref());
                 let accounts = names.as_ref().map(|names| {
@@ -89,6 +94,7 @@ impl Plan {
                     accounts,
                     tenant: name.clone(),
                     label: label.clone(),
+                    buffered: buffered.clone(),
                     key: key.name,
                     class: class
                         .and_then(|name| config.class_index(name))
@@ -124,6 +130,7 @@ impl Plan {
                 .token
                 .as_ref()
                 .map(|token| Digest::of(token.expose().as_bytes())),
+            tenants,
             pools,
             tls,
             callers,

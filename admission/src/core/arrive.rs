@@ -21,7 +21,7 @@ impl Admission {
         let payment = arrival.payment;
         let mut request = self.describe(now, arrival);
         let (key, estimate) = (request.claim.key, request.estimate);
-        let limited = self.limited(now, key, payment, estimate.prompt, estimate.reserve);
+        let limited = self.limited(now, key, payment, estimate.least_prompt, estimate.reserve);
         match limited {
             Some(refusal) if !self.dry_run => return Verdict::Refuse(refusal),
             None if payment == Payment::Local => {
@@ -48,11 +48,13 @@ impl Admission {
         }
     }
 
-    /// The prompt tokens that a request is taken to have, and the tokens to reserve for it.
+    /// The prompt tokens that a request has at least, and the tokens to reserve for it.
     pub fn price(&self, arrival: &Arrival) -> Option<(f64, f64)> {
         let is_known =
             self.accounts.keys.is_listed(arrival.key) && self.pools.is_listed(arrival.pool);
-        is_known.then(|| self.estimate(arrival)).map(|estimate| (estimate.prompt, estimate.reserve))
+        is_known
+            .then(|| self.estimate(arrival))
+            .map(|estimate| (estimate.least_prompt, estimate.reserve))
     }
 
     fn estimate(&self, arrival: &Arrival) -> Estimate {
@@ -232,7 +234,12 @@ impl Admission {
             pool.rules.max_queue == 0 || request.claim.bytes > pool.rules.max_queue_bytes;
         let loses = pool.is_overfull_with(request.claim.bytes)
             && pool.queue.victim(&request.claim).is_none();
-        if never_fits || loses {
+        // Waiters that cannot run yet must leave room for those that could.
+        let is_held = self.accounts.open(request.claim.key).contains(&false);
+        let hogs = is_held
+            && u64::from(self.accounts.of(request.claim.key)[1].waiting)
+                >= pool.rules.max_queue.div_ceil(2);
+        if never_fits || loses || hogs {
             Some(Reason::QueueFull)
         } else if request.gives_up <= now {
             Some(Reason::QueueTimeout)

@@ -133,11 +133,17 @@ impl Admission {
         let ease_in = if pool.usable().next().is_some() { pool.rules.ease_in } else { 0.0 };
         let others =
             Others::mirrored(if let Sharing::Cut(replicas) = pool.sharing { replicas } else { 1 });
+        let before: foldhash::HashSet<BackendId> =
+            pool.backends.listed().map(|(id, _)| id).collect();
         pool.backends.unlist_all();
         let list = |name: &String| {
             pool.backends.list(name, || Backend::new(name, now..now + ease_in, others))
         };
-        let ids = names.iter().map(list).collect();
+        let ids: Vec<BackendId> = names.iter().map(list).collect();
+        // One that returns while it still runs something is judged afresh.
+        ids.iter()
+            .filter(|id| !before.contains(id))
+            .for_each(|&id| pool.backends[id].health = Health::Up);
         pool.backends.sweep(|backend| !backend.running.is_empty());
         self.pump(now, id);
         ids

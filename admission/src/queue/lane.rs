@@ -37,7 +37,7 @@ pub(crate) struct Lane {
     ready: Heap<(f64, u64)>,
     ready_work: f64,
     ready_weight: f64,
-    /// Flows with waiters, by waiting work per weight, negated.
+    /// Flows with waiters, by waiting heft per weight, negated.
     loads: Heap<f64>,
 }
 
@@ -46,9 +46,9 @@ struct Flow {
     weight: f64,
     counter: f64,
     open: bool,
-    /// All its waiters, oldest first, and their cost.
+    /// All its waiters, oldest first, and their [`heft`].
     tickets: VecDeque<Ticket>,
-    work: f64,
+    heft: f64,
     /// The first waiter of each line that is open, and those lines' cost.
     heads: BTreeSet<Ticket>,
     open_work: f64,
@@ -61,6 +61,12 @@ struct Line {
     tickets: VecDeque<Ticket>,
     work: f64,
     open: bool,
+}
+
+/// How much of the queue a request takes. Its bytes count as if they were prompt, or a padded
+/// body could push others out and never be the one to go.
+fn heft(claim: &Claim) -> f64 {
+    claim.cost + claim.bytes as f64 / 4.0
 }
 
 /// Keeps `tickets` sorted: a request sent back by a backend resumes its old place.
@@ -94,7 +100,7 @@ impl Lane {
         self.edit(now, claim, |flow, line| {
             insert(&mut flow.tickets, ticket);
             insert(&mut line.tickets, ticket);
-            flow.work += claim.cost;
+            flow.heft += heft(claim);
             line.work += claim.cost;
             [line.open, flow.open] = open;
         });
@@ -106,7 +112,7 @@ impl Lane {
         self.edit(now, claim, |flow, line| {
             remove(&mut flow.tickets, ticket);
             remove(&mut line.tickets, ticket);
-            flow.work -= claim.cost;
+            flow.heft -= heft(claim);
             line.work -= claim.cost;
         });
     }
@@ -138,15 +144,15 @@ impl Lane {
         self.rank(now, at);
     }
 
-    /// The greatest waiting work per weight, and the newest request of the tenant that has it.
+    /// The greatest waiting heft per weight, and the newest request of the tenant that has it.
     pub fn heaviest(&self) -> Option<(f64, Ticket)> {
         let (negated, at) = self.loads.first()?;
         Some((-negated, *self.flows[at].tickets.back()?))
     }
 
-    /// The tenant's waiting work per weight, were `claim` added.
+    /// The tenant's waiting heft per weight, were `claim` added.
     pub fn load_with(&self, claim: &Claim) -> f64 {
-        (self.flow(claim).map_or(0.0, |flow| flow.work) + claim.cost) / claim.weight
+        (self.flow(claim).map_or(0.0, |flow| flow.heft) + heft(claim)) / claim.weight
     }
 
     /// While a tenant's own waiters are served, the others get their weights' worth, or all
@@ -197,7 +203,7 @@ impl Lane {
             flow.heads.extend(after.map(|offer| offer.0));
         }
         flow.open_work += after.map_or(0.0, |offer| offer.1) - before.map_or(0.0, |offer| offer.1);
-        self.loads.set(at, (!flow.tickets.is_empty()).then(|| -flow.work / flow.weight));
+        self.loads.set(at, (!flow.tickets.is_empty()).then(|| -flow.heft / flow.weight));
         self.rank(now, at);
     }
 

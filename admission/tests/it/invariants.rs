@@ -172,23 +172,7 @@ impl Books {
                 .for_each(|ticket| self.end(ticket, Ending::Unsent)),
             (80..82, _) => {
                 self.rig.reload(&random_config(random, paced));
-                // A backend that left while it was busy and has come back keeps its health.
-                for (pool, signals) in self.rig.admission.signals().iter().enumerate() {
-                    for (url, &id) in
-                        self.rig.config.pools[pool].backends.iter().zip(&self.rig.backends[pool])
-                    {
-                        let health = signals
-                            .backends
-                            .iter()
-                            .find(|backend| backend.name == url.to_string())
-                            .unwrap()
-                            .health;
-                        assert_eq!(
-                            health,
-                            self.health.get(&(pool, id)).copied().unwrap_or_default()
-                        );
-                    }
-                }
+                self.health.retain(|(pool, id), _| self.rig.backends[*pool].contains(id));
             }
             (82..86, _) => {
                 let pool = random.random_range(0..2);

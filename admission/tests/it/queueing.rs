@@ -82,3 +82,23 @@ fn a_reload_refuses_only_the_waiters_whose_key_is_gone() {
     rig.finish(running, ASK.served());
     assert!(matches!(rig.events()[..], [Event::Run(grant)] if grant.ticket == kept));
 }
+
+#[test]
+fn a_padded_body_cannot_push_others_out() {
+    let mut rig = Rig::new(&one_slot("max_queue_bytes: 1000000"));
+    rig.run(ASK);
+    (0..5).for_each(|_| _ = rig.wait(Ask { prompt: 500, bytes: 2000, ..ASK }));
+    assert_eq!(rig.refused(Ask { tenant: 1, bytes: 999_000, ..ASK }).reason, Reason::QueueFull);
+    assert_eq!(rig.events(), []);
+}
+
+#[test]
+fn waiters_held_by_their_own_cap_take_at_most_half_the_queue() {
+    let mut rig = Rig::new(
+        &one_slot("max_queue: 4").replace("{name: a,", "{name: a, limits: {max_concurrency: 1},"),
+    );
+    rig.run(ASK);
+    (0..2).for_each(|_| _ = rig.wait(ASK));
+    assert_eq!(rig.refused(ASK).reason, Reason::Concurrency);
+    rig.wait(Ask { tenant: 1, class: "batch", ..ASK });
+}

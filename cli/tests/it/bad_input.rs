@@ -63,16 +63,17 @@ async fn slow_senders_are_timed_out() {
 }
 
 #[tokio::test]
-async fn bodies_share_one_memory_budget() {
+async fn bodies_share_one_memory_budget_of_which_a_tenant_gets_half() {
     let (mut backend, gateway) =
-        pair(json!({"http": {"max_body_bytes": 1000, "max_buffered_bytes": 1000}})).await;
+        pair(json!({"http": {"max_body_bytes": 1000, "max_buffered_bytes": 2000}})).await;
     let mut hog = tokio::net::TcpStream::connect(&gateway.address).await.unwrap();
     hog.write_all((head(1000) + &" ".repeat(990)).as_bytes()).await.unwrap();
     gateway.reaches("buffered_bytes", &[], 990.0).await;
-    let refused = gateway.ask("b", &chat()).await.unwrap();
+    let refused = gateway.ask("a", &chat()).await.unwrap();
     assert!(refused.headers().contains_key("retry-after"));
     assert_eq!(error(refused).await, "429 queue_full");
+    gateway.round_trip(&mut backend, "b").await;
     drop(hog);
     gateway.settled().await;
-    gateway.round_trip(&mut backend, "b").await;
+    gateway.round_trip(&mut backend, "a").await;
 }

@@ -36,6 +36,10 @@ async fn g6_every_vllm_route_is_charged_streamed_or_not() {
 #[tokio::test]
 async fn g6_tgi_s_own_routes_are_charged() {
     let (mut backend, gateway) = pair(json!({})).await;
+    assert_eq!(
+        refusal(gateway.post("a", "/generate", &json!({"text": ["a", "b"]}))).await,
+        "400 invalid_request"
+    );
     let body = json!({"inputs": "Hello", "parameters": {"max_new_tokens": 20}});
     let reply = go(gateway.post("a", "/generate", &body));
     backend.next().await.respond((

@@ -26,15 +26,41 @@ impl Buffered {
     }
 }
 
-/// A share of [`Buffered`], returned on drop.
+/// A share of the gateway's [`Buffered`] and of a tenant's, returned on drop.
 pub struct Lease {
-    total: Arc<Buffered>,
+    budgets: [(Arc<Buffered>, u64); 2],
     bytes: u64,
+}
+
+impl Lease {
+    /// Beside other tenants, one may hold half of the memory, or one body if that is more.
+    pub fn new(
+        limits: &Http,
+        total: &Arc<Buffered>,
+        tenant: &Arc<Buffered>,
+        has_neighbours: bool,
+    ) -> Self {
+        let all = limits.max_buffered_bytes.0;
+        let own = if has_neighbours { (all / 2).max(limits.max_body_bytes.0) } else { all };
+        Self { budgets: [(total.clone(), all), (tenant.clone(), own)], bytes: 0 }
+    }
+
+    fn check_room(&self, bytes: u64) -> Result<(), Rejection> {
+        let fits =
+            self.budgets.iter().all(|(used, most)| used.bytes().saturating_add(bytes) <= *most);
+        fits.then_some(()).ok_or(Rejection::OutOfBuffer { retry_after: None })
+    }
+
+    fn grow(&mut self, bytes: u64) -> Result<(), Rejection> {
+        self.bytes += bytes;
+        self.budgets.iter().for_each(|(used, _)| _ = used.0.fetch_add(bytes, Relaxed));
+        self.check_room(0)
+    }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.total.0.fetch_sub(self.bytes, Relaxed);
+        self.budgets.iter().for_each(|(used, _)| _ = used.0.fetch_sub(self.bytes, Relaxed));
     }
 }
 
@@ -58,14 +84,12 @@ impl Upload {
     pub async fn read(
         &mut self,
         limits: &Http,
-        total: &Arc<Buffered>,
+        mut lease: Lease,
     ) -> Result<(Bytes, Lease), Rejection> {
         let declared = self.declared_length().unwrap_or(0);
-        if total.bytes().saturating_add(declared) > limits.max_buffered_bytes.0 {
-            return Err(Rejection::OutOfBuffer { retry_after: None });
-        }
+        lease.check_room(declared)?;
         self.awaits_continue = false;
-        let mut lease = Lease { total: total.clone(), bytes: 0 };
+
         let (mut first, mut joined) = (Bytes::new(), BytesMut::new());
         let collect = async {
             while let Some(body) = self.body.as_mut().filter(|body| !body.is_end_stream()) {
@@ -74,13 +98,11 @@ impl Upload {
                     frame.map_err(|_| Rejection::invalid(None, "The request body broke off."))?;
                 let Ok(data) = frame.into_data() else { continue };
                 let size = data.len() as u64;
-                lease.bytes += size;
-                let all = total.0.fetch_add(size, Relaxed) + size;
-                if lease.bytes > limits.max_body_bytes.0 {
+                if lease.bytes + size > limits.max_body_bytes.0 {
                     return Err(Rejection::BodyTooLarge(limits.max_body_bytes));
-                } else if all > limits.max_buffered_bytes.0 {
-                    return Err(Rejection::OutOfBuffer { retry_after: None });
-                } else if size == declared {
+                }
+                lease.grow(size)?;
+                if size == declared {
                     first = data;
                 } else {
                     joined.reserve(declared.saturating_sub(joined.len() as u64) as usize);

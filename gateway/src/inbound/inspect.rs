@@ -224,10 +224,16 @@ pub fn inspect(api: Api, body: &[u8]) -> Result<Inspection<'_>, Rejection> {
 
     let mut limit = fields.largest(&LIMIT_FIELDS)?;
     let mut copies = fields.largest(&["n", "n_cmpl"])?;
-    // SGLang's `/generate` streams on this flag; TGI's ignores it, and its reply shows that.
-    let streamed = fields.flag("stream")? && api.generates() || api == Api::GenerateStream;
+    let streamed = api == Api::GenerateStream
+        || (fields.flag("stream")? && api.generates() && api != Api::Generate);
     let mut switch = None;
     if api.dialect() == Dialect::Tgi {
+        // SGLang has a route of the same name, whose batches and limits would go uncounted.
+        fields.get(
+            "text",
+            &[],
+            "belongs to SGLang's own API, which is not served; use /v1/completions",
+        )?;
         let parameters = fields.object("parameters")?;
         (limit, copies) =
             (parameters.largest(&["max_new_tokens"])?, parameters.largest(&["best_of"])?);

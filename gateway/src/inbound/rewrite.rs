@@ -1,14 +1,9 @@
 //! Edits a request's body by splicing, so that everything else passes byte for byte.
 
-use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::ops::Range;
-use std::pin::Pin;
-use std::task::{Context, Poll};
 
 use anteroom_config::Digest;
 use bytes::Bytes;
-use http_body::{Body, Frame, SizeHint};
 
 use super::inspect::{Inspection, UsageSwitch};
 
@@ -32,11 +27,8 @@ pub fn scoped_salt(tenant: &str, salt: &str) -> Digest {
     Digest::of(format!("{tenant}\n{salt}").as_bytes())
 }
 
-/// A body in pieces, most of them views of the client's.
-#[derive(Clone, Debug, Default)]
-pub struct Spliced(VecDeque<Bytes>);
-
-pub fn rewrite(body: &Bytes, inspection: &Inspection, salt: Option<Digest>) -> Spliced {
+/// The body in pieces, most of them views of the client's.
+pub fn rewrite(body: &Bytes, inspection: &Inspection, salt: Option<Digest>) -> Vec<Bytes> {
     let switch = inspection.usage_switch.as_ref().filter(|switch| !switch.is_on);
     let mut added: Vec<Vec<u8>> = switch.iter().map(|switch| switched_on(switch)).collect();
     added.extend(salt.map(|salt| format!(r#""cache_salt":"{salt}""#).into_bytes()));
@@ -47,19 +39,19 @@ pub fn rewrite(body: &Bytes, inspection: &Inspection, salt: Option<Digest>) -> S
     };
     let fields = &inspection.fields.list;
     if added.is_empty() && !fields.iter().any(|field| goes(&field.name)) {
-        return Spliced([body.clone()].into());
+        return vec![body.clone()];
     }
     let runs = fields.split(|field| goes(&field.name)).filter_map(|run| {
         let span: Range<usize> = run.first()?.node.member().start..run.last()?.node.member().end;
         Some(body.slice(span))
     });
-    let mut pieces = VecDeque::from([Bytes::from_static(b"{")]);
+    let mut pieces = vec![Bytes::from_static(b"{")];
     for member in runs.chain(added.into_iter().map(Bytes::from)) {
         pieces.extend((pieces.len() > 1).then_some(Bytes::from_static(b",")));
-        pieces.push_back(member);
+        pieces.push(member);
     }
-    pieces.push_back(Bytes::from_static(b"}"));
-    Spliced(pieces)
+    pieces.push(Bytes::from_static(b"}"));
+    pieces
 }
 
 fn switched_on(switch: &UsageSwitch) -> Vec<u8> {
@@ -72,26 +64,6 @@ fn switched_on(switch: &UsageSwitch) -> Vec<u8> {
     member
 }
 
-impl Body for Spliced {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        Poll::Ready(self.0.pop_front().map(|piece| Ok(Frame::data(piece))))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.0.iter().map(|piece| piece.len() as u64).sum())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -102,8 +74,8 @@ mod tests {
 
     fn rewritten(body: &str) -> Option<String> {
         let body = Bytes::from(body.to_owned());
-        let pieces = rewrite(&body, &inspect(Api::Chat, &body).ok()?, None).0;
-        Some(String::from_utf8(Vec::from(pieces).concat()).unwrap())
+        let pieces = rewrite(&body, &inspect(Api::Chat, &body).ok()?, None);
+        Some(String::from_utf8(pieces.concat()).unwrap())
     }
 
     #[test]

@@ -64,7 +64,7 @@ fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
 ) -> BoxFuture<'static, ()> {
     let mut builder = auto::Builder::new(StreamSpawner(watch.clone()));
-    builder.http1().max_buf_size(MAX_HEADER_BYTES).header_read_timeout(None);
+    builder.http1().max_buf_size(MAX_HEADER_BYTES).header_read_timeout(None).writev(false);
     builder
         .http2()
         .max_header_list_size(MAX_HEADER_BYTES as u32)

@@ -183,11 +183,7 @@ fn facts_of(api: Api, data: &[u8]) -> Option<Facts<'_>> {
             b"content" | b"text" | b"reasoning" | b"reasoning_content" | b"arguments" | b"thinking"
             | b"partial_json",
             Kind::String,
-        ) if api != Api::Responses => match node.depth {
-            // SGLang's own stream repeats the whole text each time.
-            1 => facts.is_token = true,
-            _ => facts.add_text(node.text()),
-        },
+        ) if api != Api::Responses => facts.add_text(node.text()),
         (b"choices", Kind::Array) if node.depth == 1 => facts.no_choices = node.is_empty_array(),
         (b"index", Kind::Number) if node.depth == 3 && api == Api::Completions => {
             facts.index = serde_json::from_slice(node.raw).unwrap_or(0);

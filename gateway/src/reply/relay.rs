@@ -10,7 +10,6 @@ use bytes::Bytes;
 use http::header::{self, HeaderValue};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::{Either, Full};
-use hyper::body::Incoming;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::events::{EventMeter, Fault};
@@ -42,7 +41,7 @@ pub struct Relay {
     exchange: Exchange,
     meter: Meter,
     /// `None` once the backend's part is over. Dropping it unfinished cancels the work.
-    source: Option<(Incoming, Link)>,
+    source: Option<Link>,
     silence: Duration,
     waiting_since: Option<Instant>,
     alarm: Option<Pin<Box<Sleep>>>,
@@ -53,16 +52,15 @@ impl Relay {
         api: Api,
         hide_usage: bool,
         exchange: Exchange,
-        reply: http::Response<Incoming>,
+        reply: http::Response<()>,
         link: Link,
     ) -> Reply {
-        let (mut head, body) = reply.into_parts();
+        let (mut head, ()) = reply.into_parts();
         strip(&mut head.headers, is_withheld_from_clients);
         let content_type = head.headers.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes);
         let meter = if !head.status.is_success() {
             Meter::None
         } else if content_type.is_some_and(|value| value.starts_with(b"text/event-stream")) {
-            head.headers.remove(header::CONTENT_LENGTH);
             head.headers.insert(ACCEL_BUFFERING, HeaderValue::from_static("no"));
             head.headers
                 .entry(header::CACHE_CONTROL)
@@ -73,15 +71,14 @@ impl Relay {
             skimmer.counts = Counts::from_headers(&head.headers).unwrap_or_default();
             Meter::Whole(skimmer)
         };
-        head.version = http::Version::default();
         let mut exchange = exchange;
         exchange.stamp(&mut head);
-        let (silence, is_empty) = (link.silence(), body.is_end_stream());
+        let (silence, is_empty) = (link.silence(), link.connection.is_at_end());
         let mut relay = Self {
             api,
             exchange,
             meter,
-            source: Some((body, link)),
+            source: Some(link),
             silence,
             waiting_since: None,
             alarm: None,
@@ -144,7 +141,7 @@ impl Relay {
     fn complete(&mut self) -> Bytes {
         let rest =
             if let Meter::Events(events) = &mut self.meter { events.flush() } else { Bytes::new() };
-        if let Some((_, link)) = self.source.take() {
+        if let Some(link) = self.source.take() {
             link.succeeded(matches!(self.meter, Meter::Events(_)));
         }
         self.conclude(None);
@@ -152,7 +149,7 @@ impl Relay {
     }
 
     fn fail(&mut self, rejection: &Rejection) -> Result<Bytes, BrokeOff> {
-        if let Some((_, link)) = self.source.take() {
+        if let Some(link) = self.source.take() {
             link.failed();
         }
         self.conclude(Some(rejection.into()));
@@ -182,18 +179,21 @@ impl Relay {
     }
 
     fn poll_data(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Bytes, BrokeOff>>> {
-        let Some((body, _)) = &mut self.source else { return Poll::Ready(None) };
-        Poll::Ready(Some(match Pin::new(&mut *body).poll_frame(context) {
-            Poll::Ready(Some(Ok(frame))) => {
+        let Some(Link { connection, .. }) = &mut self.source else { return Poll::Ready(None) };
+        // Where closing ends the reply, only a stream's last event tells its end from a crash.
+        let may_be_cut = connection.ends_by_closing()
+            && matches!(&self.meter, Meter::Events(events) if !events.is_complete);
+        Poll::Ready(Some(match connection.poll_data(context) {
+            Poll::Ready(Ok(Some(data))) => {
                 // The slot is free by the time that the client sees the last byte.
-                let is_last = body.is_end_stream();
+                let is_last = connection.is_at_end();
                 self.waiting_since = None;
-                let data = self.pass(frame.into_data().unwrap_or_default());
+                let data = self.pass(data);
                 let rest = if is_last { self.complete() } else { Bytes::new() };
                 Ok(if rest.is_empty() { data } else { [data, rest].concat().into() })
             }
-            Poll::Ready(None) => Ok(self.complete()),
-            Poll::Ready(Some(Err(_))) => self.fail(&Rejection::BackendError(
+            Poll::Ready(Ok(None)) if !may_be_cut => Ok(self.complete()),
+            Poll::Ready(_) => self.fail(&Rejection::BackendError(
                 "The model server broke off its reply. Retry.".into(),
             )),
             Poll::Pending => {
@@ -234,7 +234,9 @@ impl Body for Box<Relay> {
         match (&self.source, &self.meter) {
             (None, _) => SizeHint::with_exact(0),
             (_, Meter::Events(_)) => SizeHint::default(),
-            (Some((body, _)), _) => body.size_hint(),
+            (Some(link), _) => {
+                link.connection.bytes_left().map_or_else(SizeHint::default, SizeHint::with_exact)
+            }
         }
     }
 }

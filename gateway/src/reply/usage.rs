@@ -4,7 +4,7 @@ use anteroom_admission::Usage;
 use http::HeaderMap;
 use serde::Deserialize;
 
-/// An OpenAI or Anthropic `usage`, TGI's `details`, or SGLang's `meta_info`.
+/// An OpenAI or Anthropic `usage`, or TGI's `details`.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 pub struct Counts {
     #[serde(alias = "input_length")]
@@ -28,7 +28,7 @@ struct Cached {
 
 impl Counts {
     pub fn is_named(key: &[u8]) -> bool {
-        matches!(key, b"usage" | b"details" | b"meta_info")
+        matches!(key, b"usage" | b"details")
     }
 
     pub fn parse(object: &[u8]) -> Option<Self> {

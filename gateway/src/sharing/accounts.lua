@@ -22,16 +22,24 @@ local function text(number)
   return string.format('%.17g', number)
 end
 
--- A bucket is stored with its size, so that a change of limits acts as it does in memory.
-local function bucket(at, level, old_burst, updated, amount)
+-- A bucket is stored as "level rate burst largest-burst", so that a change of limits acts as it
+-- does in memory. Only 'take' changes them: a request may settle long after a reload.
+local function bucket(at, stored, updated, amount)
   local rate, burst = tonumber(ARGV[at]), tonumber(ARGV[at + 1])
   if not rate then
     return nil
   end
-  level, old_burst = tonumber(level) or burst, tonumber(old_burst) or burst
-  level = math.min(level + math.max(now - (tonumber(updated) or now), 0) * rate / 60, old_burst)
-  level = math.min(level + math.max(burst - old_burst, 0), burst)
-  return { rate = rate, burst = burst, level = level, amount = tonumber(amount) }
+  local own = { level = burst, rate = rate, burst = burst, largest = burst, amount = tonumber(amount) }
+  if stored then
+    local level, old_rate, old_burst, largest = string.match(stored, '(%S+) (%S+) (%S+) (%S+)')
+    level = math.min(level + math.max(now - updated, 0) * old_rate / 60, old_burst + 0)
+    if action ~= 'take' then
+      own.rate, own.burst = old_rate + 0, old_burst + 0
+    end
+    own.level = math.min(level + math.max(own.burst - largest, 0), own.burst)
+    own.largest = math.max(own.burst, largest + 0)
+  end
+  return own
 end
 
 local accounts, charges, leases = {}, true, lease ~= ''
@@ -39,9 +47,9 @@ for n = 1, #KEYS / 2 do
   local at = 6 + (n - 1) * 7
   local account = { buckets = KEYS[2 * n - 1], leases = KEYS[2 * n], cap = tonumber(ARGV[at + 4]) }
   if ARGV[at] ~= '' or ARGV[at + 2] ~= '' then
-    local old = redis.call('HMGET', account.buckets, 'r', 'rb', 't', 'tb', 'at')
-    account.r = bucket(at, old[1], old[2], old[5], ARGV[at + 5])
-    account.t = bucket(at + 2, old[3], old[4], old[5], ARGV[at + 6])
+    local old = redis.call('HMGET', account.buckets, 'r', 't', 'at')
+    account.r = bucket(at, old[1], old[3], ARGV[at + 5])
+    account.t = bucket(at + 2, old[2], old[3], ARGV[at + 6])
   end
   for _, name in ipairs({ 'r', 't' }) do
     local own = account[name]
@@ -65,11 +73,10 @@ for _, account in ipairs(accounts) do
   local fields, full_in = {}, 0
   for _, name in ipairs({ 'r', 't' }) do
     local own = account[name]
-    if own and charges then
-      own.level = math.min(own.level - own.amount, own.burst)
-      for _, field in ipairs({ name, text(own.level), name .. 'b', text(own.burst) }) do
-        fields[#fields + 1] = field
-      end
+    if own then
+      own.level = math.min(own.level - (charges and own.amount or 0), own.burst)
+      fields[#fields + 1] = name
+      fields[#fields + 1] = string.format('%.17g %.17g %.17g %.17g', own.level, own.rate, own.burst, own.largest)
       full_in = math.max(full_in, (own.burst - own.level) * 60 / math.max(own.rate, 1))
     end
     reply[#reply + 1] = text(own and own.level or 0)

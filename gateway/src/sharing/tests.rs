@@ -67,7 +67,9 @@ fn both(redis: &mut Redis, tenant: &str, vectors: &[Vector]) -> [Vec<(bool, f64)
             .map(|account| (account, Some([1.0, tokens])));
         let answer =
             redis.run(now, &Entry { action, lease: String::new(), accounts: charged.into() });
-        bucket.resize(now, rate(limit));
+        if action == Action::Take {
+            bucket.resize(now, rate(limit));
+        }
         let pays = action == Action::Give || bucket.rate().wait(bucket.level(now), tokens) == 0.0;
         bucket.charge(now, if pays { tokens } else { 0.0 });
         let rounded = |level: f64| (level * 64.0).round() / 64.0;
@@ -89,7 +91,9 @@ fn redis_and_memory_give_the_same_answers() {
         ((30.0, Take, 1.0, (60, 100)), (false, -240.0)),
         ((30.0, Give, -1000.0, (60, 100)), (true, 100.0)),
         ((31.0, Take, 150.0, (60, 200)), (true, 50.0)),
-        ((31.0, Give, 0.0, (60, 20)), (true, 20.0)),
+        ((31.0, Take, 15.0, (60, 20)), (true, 5.0)),
+        ((31.0, Give, 0.0, (6000, 900)), (true, 5.0)),
+        ((32.0, Take, 50.0, (60, 200)), (false, 6.0)),
         ((9000.0, Take, 5.5, (60, 20)), (true, 14.5)),
     ];
     assert_eq!(

@@ -1,20 +1,21 @@
 //! One backend, and sending a request to it.
 
+use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anteroom_admission::{BackendId, EngineReport, Health};
 use anteroom_config::BackendUrl;
-use http::header::{self, HeaderMap, HeaderValue};
-use http::{Method, Request, Response, Uri};
-use hyper::body::Incoming;
+use bytes::Bytes;
+use http::Response;
+use http::header::{self, HeaderMap};
 use parking_lot::Mutex;
 
-use super::connections::{Idle, Sender, connect};
+use super::connections::{Idle, connect};
 use super::fleet::Shared;
 use super::health::{Judge, Sign};
-use crate::inbound::rewrite::Spliced;
+use super::wire::{Connection, SendError};
 use crate::sharing::{Account, Names};
 
 pub struct Backend {
@@ -22,7 +23,7 @@ pub struct Backend {
     pub(super) url: BackendUrl,
     /// The name that it knows itself by, which DNS discovery keeps apart from its address.
     pub(super) server_name: String,
-    host: Option<HeaderValue>,
+    host: String,
     pub(super) shared: Arc<Shared>,
     pub(super) idle: Idle,
     id: OnceLock<BackendId>,
@@ -43,7 +44,7 @@ pub enum Failure {
 /// The connection that a reply is arriving on. Dropping it closes the connection.
 pub struct Link {
     backend: Arc<Backend>,
-    sender: Sender,
+    pub connection: Connection,
     silence: Duration,
 }
 
@@ -53,7 +54,7 @@ impl Link {
     }
 
     pub fn succeeded(self, was_stream: bool) {
-        self.backend.idle.put(self.sender, was_stream);
+        self.backend.idle.put(self.connection, was_stream);
         if !self.backend.is_clean.load(Relaxed) {
             self.backend.see(Sign::Served, "");
         }
@@ -69,7 +70,7 @@ impl Backend {
         let authority = BackendUrl { host: server_name.clone(), ..url.clone() }.authority();
         Self {
             name: url.to_string().into(),
-            host: HeaderValue::try_from(authority).ok(),
+            host: authority,
             url,
             server_name,
             shared,
@@ -91,67 +92,69 @@ impl Backend {
         pool.max_concurrency_per_backend.map(|cap| names.backend(&pool.name, &self.name, cap))
     }
 
-    pub fn request(
+    /// A request's line and headers. `headers` must hold none of those written here.
+    pub(super) fn head(
         &self,
-        method: Method,
+        method: &str,
         path: &str,
-        headers: HeaderMap,
-        body: Spliced,
-    ) -> Request<Spliced> {
-        let mut request = Request::new(body);
-        *request.method_mut() = method;
-        *request.uri_mut() = Uri::try_from([&self.url.prefix, path].concat()).unwrap_or_default();
-        *request.headers_mut() = headers;
-        request.headers_mut().extend(self.host.clone().map(|host| (header::HOST, host)));
-        let key = self.shared.settings.load().authorization.clone();
-        request.headers_mut().extend(key.map(|key| (header::AUTHORIZATION, key)));
-        request
+        headers: &HeaderMap,
+        body: &[Bytes],
+    ) -> Vec<u8> {
+        let (settings, length) =
+            (self.shared.settings.load(), body.iter().map(Bytes::len).sum::<usize>());
+        let mut head = Vec::with_capacity(512);
+        let _ = write!(
+            head,
+            "{method} {}{path} HTTP/1.1\r\nhost: {}\r\ncontent-length: {length}\r\n",
+            self.url.prefix, self.host
+        );
+        let key = settings.authorization.iter().map(|key| (&header::AUTHORIZATION, key));
+        for (name, value) in headers.iter().chain(key) {
+            [name.as_ref(), b": ".as_slice(), value.as_bytes(), b"\r\n"]
+                .into_iter()
+                .for_each(|part| head.extend_from_slice(part));
+        }
+        head.extend_from_slice(b"\r\n");
+        head
     }
 
     /// Returns when the reply's headers have come. `sending` is called before the first byte goes.
-    pub async fn send(
+    pub async fn post(
         self: &Arc<Self>,
-        mut request: Request<Spliced>,
+        path: &str,
+        headers: &HeaderMap,
+        body: &[Bytes],
         mut sending: impl FnMut(),
-    ) -> Result<(Response<Incoming>, Link), Failure> {
-        let timeouts = self.shared.settings.load().pool.timeouts;
+    ) -> Result<(Response<()>, Link), Failure> {
+        let (head, timeouts) =
+            (self.head("POST", path, headers, body), self.shared.settings.load().pool.timeouts);
         loop {
             let reused = self.idle.take();
             let is_fresh = reused.is_none();
-            let mut sender = match reused {
-                Some(sender) => sender,
+            let mut connection = match reused {
+                Some(connection) => connection,
                 None => Box::pin(self.connect()).await.ok_or(Failure::Unreachable)?,
             };
             sending();
             let (failure, why) =
-                match tokio::time::timeout(timeouts.response.0, sender.try_send_request(request))
-                    .await
+                match tokio::time::timeout(timeouts.response.0, connection.send(&head, body)).await
                 {
                     Ok(Ok(reply)) => {
                         return Ok((
                             reply,
-                            Link { backend: self.clone(), sender, silence: timeouts.silence.0 },
+                            Link { backend: self.clone(), connection, silence: timeouts.silence.0 },
                         ));
                     }
-                    Ok(Err(mut error)) => match error.take_message() {
-                        Some(unsent) if !is_fresh => {
-                            request = unsent;
-                            continue;
-                        }
-                        Some(_) => (Failure::Unreachable, "it closes new connections"),
-                        None => (Failure::Broken, "it closes connections without answering"),
-                    },
+                    Ok(Err(SendError::Unsent)) if !is_fresh => continue,
+                    Ok(Err(_)) => (Failure::Broken, "it closes connections without answering"),
                     Err(_) => (Failure::Timeout, "requests time out"),
                 };
-            self.see(
-                if failure == Failure::Unreachable { Sign::Unreachable } else { Sign::Failed },
-                why,
-            );
+            self.see(Sign::Failed, why);
             return Err(failure);
         }
     }
 
-    pub(super) async fn connect(&self) -> Option<Sender> {
+    pub(super) async fn connect(&self) -> Option<Connection> {
         let opened = connect(&self.url, &self.server_name, &self.shared.settings.load_full()).await;
         opened.map_err(|error| self.see(Sign::Unreachable, &format!("{error:#}"))).ok()
     }

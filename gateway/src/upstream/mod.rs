@@ -7,6 +7,7 @@ mod engine_metrics;
 mod fleet;
 mod health;
 mod probe;
+mod wire;
 
 pub use backend::{Backend, Failure, Link};
 pub use fleet::{Fleet, Settings};

@@ -4,9 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anteroom_admission::Health;
-use bytes::Bytes;
-use http::{HeaderMap, Method, StatusCode};
-use http_body_util::{BodyExt, Limited};
+use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use tokio::sync::watch;
 
@@ -14,7 +12,6 @@ use super::connections::Idle;
 use super::fleet::Models;
 use super::health::Sign;
 use super::{Backend, engine_metrics};
-use crate::inbound::rewrite::Spliced;
 use crate::inbound::route::MODELS;
 
 /// vLLM's metrics page is about 55 KB for each engine of a pod.
@@ -109,19 +106,21 @@ async fn watch_metrics(backend: &Backend) {
     }
 }
 
-async fn get(backend: &Backend, idle: &Idle, path: &str) -> Result<(StatusCode, Bytes), Sign> {
-    let mut sender = match idle.take() {
-        Some(sender) => sender,
+async fn get(backend: &Backend, idle: &Idle, path: &str) -> Result<(StatusCode, Vec<u8>), Sign> {
+    let mut connection = match idle.take() {
+        Some(connection) => connection,
         None => backend.connect().await.ok_or(Sign::Unreachable)?,
     };
-    let request = backend.request(Method::GET, path, HeaderMap::new(), Spliced::default());
+    let head = backend.head("GET", path, &HeaderMap::new(), &[]);
     let fetch = async {
-        let (head, body) = sender.send_request(request).await.ok()?.into_parts();
-        Some((head.status, Limited::new(body, MAX_PAGE).collect().await.ok()?.to_bytes()))
+        Some((
+            connection.send(&head, &[]).await.ok()?.status(),
+            connection.collect(MAX_PAGE).await?,
+        ))
     };
     let timeout = backend.shared.settings.load().pool.health.timeout.0;
     let page =
         tokio::time::timeout(timeout, fetch).await.ok().flatten().ok_or(Sign::ProbeTimedOut)?;
-    idle.put(sender, false);
+    idle.put(connection, false);
     Ok(page)
 }
