@@ -39,7 +39,7 @@ bench-peers: build-tools
 
 bench-replicas: build-tools
 	@scripts/need redis-server
-	cargo bench --locked --bench bench -- replicas
+	cargo bench --locked --bench bench -- redis replicas
 
 # TRACES names three trace files; without it the traffic is generated.
 goodput: build-tools

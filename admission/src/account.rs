@@ -16,7 +16,9 @@ pub struct Account {
     pub cap: Option<u32>,
     /// What a cap shared with other gateways has room for, where that is known.
     pub spare: Option<u32>,
-    pub running: BTreeSet<Ticket>,
+    pub running: u32,
+    /// Those of them that started under a cap, to tell when it will next have room.
+    pub capped: BTreeSet<Ticket>,
     pub waiting: u32,
 }
 
@@ -50,12 +52,23 @@ impl Account {
     /// How many more of its requests may run.
     pub fn room(&self) -> usize {
         let own =
-            self.cap.map_or(usize::MAX, |cap| (cap as usize).saturating_sub(self.running.len()));
+            self.cap.map_or(usize::MAX, |cap| (cap as usize).saturating_sub(self.running as usize));
         self.spare.map_or(own, |spare| own.min(spare as usize))
     }
 
+    pub fn start(&mut self, ticket: Ticket) {
+        self.running += 1;
+        self.capped.extend(self.cap.map(|_| ticket));
+        self.spare = self.spare.map(|spare| spare.saturating_sub(1));
+    }
+
+    pub fn end(&mut self, ticket: Ticket) {
+        self.running -= 1;
+        self.capped.remove(&ticket);
+    }
+
     pub fn in_use(&self) -> bool {
-        self.waiting > 0 || !self.running.is_empty()
+        self.waiting > 0 || self.running > 0
     }
 
     pub fn quota(&self, now: Seconds) -> Quota {

@@ -115,10 +115,7 @@ impl Admission {
             streamed: None,
         });
         self.change_accounts(now, &claim, |accounts| {
-            for account in accounts {
-                account.running.insert(ticket);
-                account.spare = account.spare.map(|spare| spare.saturating_sub(1));
-            }
+            accounts.into_iter().for_each(|account| account.start(ticket))
         });
         Grant { ticket, pool: self.requests[ticket.slot].pool, backend: id, spared: None }
     }

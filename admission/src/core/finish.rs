@@ -174,7 +174,7 @@ impl Admission {
         pool.running -= 1;
         pool.queue.lanes[claim.class].correct(now, &claim, extra_cost);
         self.change_accounts(now, &claim, |accounts| {
-            accounts.into_iter().for_each(|account| _ = account.running.remove(&ticket))
+            accounts.into_iter().for_each(|account| account.end(ticket))
         })
     }
 

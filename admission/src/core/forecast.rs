@@ -110,8 +110,8 @@ impl Admission {
                 let full =
                     self.accounts.of(claim.key).into_iter().filter(|account| account.room() == 0);
                 full.map(|account| {
-                    let first = self.next_end(now, &account.running, pool);
-                    by_turns(first, account.waiting.into(), account.running.len() as f64)
+                    let first = self.next_end(now, &account.capped, pool);
+                    by_turns(first, account.waiting.into(), account.running.into())
                 })
                 .fold((0.0, 0.0), |a, b| if b.0 > a.0 { b } else { a })
             }

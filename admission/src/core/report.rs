@@ -26,7 +26,7 @@ impl Admission {
         self.accounts.tenants.listed().map(move |(_, tenant)| TenantState {
             name: &tenant.name,
             weight: tenant.weight,
-            running: tenant.account.running.len() as u64,
+            running: tenant.account.running.into(),
             waiting: tenant.account.waiting.into(),
             quota: tenant.account.quota(now),
         })

@@ -20,6 +20,9 @@ const SHARED_WINDOW: Seconds = 2.0;
 /// and this soon after one another they are not measured at all.
 const LEAST_GAP: Seconds = 0.005;
 
+/// Chunks of one stream this close together were held up on the way.
+const BACK_TO_BACK: Seconds = 0.002;
+
 pub type FlightId = usize;
 
 /// A request as the engine will feel it.
@@ -80,6 +83,9 @@ pub struct Flight {
     /// The step count at its first token.
     first_step: Option<f64>,
     last_heard: Seconds,
+    /// The step count when it was last heard, and the step that its own tokens have reached.
+    steps_when_heard: f64,
+    reached: f64,
 }
 
 #[derive(Default)]
@@ -203,7 +209,7 @@ impl Engine {
     fn start_decoding(&mut self, id: FlightId) {
         self.leave_pending(id);
         let flight = &mut self.flights[id];
-        flight.first_step = Some(self.totals.steps);
+        (flight.first_step, flight.reached) = (Some(self.totals.steps), self.totals.steps);
         self.totals.fresh += flight.job.fresh * (1.0 + self.others.twins);
         self.totals.cached += flight.job.cached * (1.0 + self.others.twins);
         self.decoding = self.decoding.plus(flight.job.sequences, flight.job.prompt());
@@ -241,6 +247,8 @@ impl Engine {
             mark: self.totals,
             first_step: None,
             last_heard: self.now,
+            steps_when_heard: 0.0,
+            reached: 0.0,
         });
         self.pending.push_back(id);
         id
@@ -265,16 +273,24 @@ impl Engine {
             if alone {
                 self.measure(now, true);
             }
-        } else if now > previous_step {
-            // Each stream reports the pace since it was last heard; only the part of that time
-            // which no other stream has covered adds to the count.
-            let share = (now - previous_step) / (now - flight.last_heard);
-            self.take_steps(tokens / flight.job.sequences * share.min(1.0));
+        } else {
+            // Each stream reports the pace since it was last heard. Only the part of that time
+            // which no other stream has covered adds to the count, and never beyond the step
+            // that this one has reached: after a hiccup, all deliver their arrears at once.
+            let (gap, steps) = (now - flight.last_heard, tokens / flight.job.sequences);
+            let share = if gap > 0.0 { ((now - previous_step) / gap).min(1.0) } else { 1.0 };
+            let reached =
+                steps + if gap < BACK_TO_BACK { flight.reached } else { flight.steps_when_heard };
+            self.flights[id].reached = reached;
+            self.take_steps((steps * share).min(reached - self.totals.steps).max(0.0));
             self.last_step = now;
-            if share > 0.5 || now - previous_step > WINDOW / 100.0 {
-                self.measure(now - (now - flight.last_heard) / 2.0, false);
+            if gap >= BACK_TO_BACK && (share > 0.5 || now - previous_step > BACK_TO_BACK)
+                || self.streams == 1
+            {
+                self.measure(now - gap / 2.0, false);
             }
         }
+        self.flights[id].steps_when_heard = self.totals.steps;
     }
 
     /// Ends the window with a lesson, unless a request sent before `step_began` may be partway
@@ -347,5 +363,27 @@ impl Engine {
             (self.decoding, self.committed) = Default::default();
             (self.pending_prefill, self.backlog) = Default::default();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn arrears_that_every_stream_delivers_at_once_are_counted_once() {
+        let mut engine = Engine::default();
+        let job = Job { fresh: 10.0, cached: 0.0, sequences: 1.0, output: 100.0, streamed: true };
+        let streams: Vec<FlightId> = (0..50).map(|_| engine.send(job)).collect();
+        let mut now = 0.0;
+        for chunks in [1, 1, 1, 5, 1, 3, 1] {
+            now += 0.04 * f64::from(chunks);
+            for &id in streams.iter().flat_map(|id| std::iter::repeat_n(id, chunks as usize)) {
+                now += 1e-5;
+                engine.advance(now);
+                engine.heard(id, 1.0, false);
+            }
+        }
+        assert!((engine.totals.steps - 13.0).abs() < 0.5, "{}", engine.totals.steps);
     }
 }

@@ -7,9 +7,10 @@
 //! Within a tenant each key has its own line. A key or tenant at its concurrency cap is taken
 //! out of the ranking whole, so it blocks nobody and costs nothing to skip.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use super::drain::Drain;
 use super::returns::Returns;
@@ -49,8 +50,8 @@ struct Flow {
     /// All its waiters, oldest first, and their [`heft`].
     tickets: VecDeque<Ticket>,
     heft: f64,
-    /// The first waiter of each line that is open, and those lines' cost.
-    heads: BTreeSet<Ticket>,
+    /// The first waiter of each line that is open, newest first, and those lines' cost.
+    heads: SmallVec<[Ticket; 1]>,
     open_work: f64,
     /// What it now adds to the lane's `ready_work`.
     counted: f64,
@@ -86,7 +87,7 @@ impl Lane {
     }
 
     pub fn next(&self) -> Option<Ticket> {
-        self.flows[self.ready.first()?.1].heads.first().copied()
+        self.flows[self.ready.first()?.1].heads.last().copied()
     }
 
     pub fn ready_work(&self) -> f64 {
@@ -199,8 +200,9 @@ impl Lane {
         change(flow, line);
         let after = offer(line);
         if before.map(|offer| offer.0) != after.map(|offer| offer.0) {
-            before.inspect(|(head, _)| _ = flow.heads.remove(head));
-            flow.heads.extend(after.map(|offer| offer.0));
+            let place = |heads: &[Ticket], head| heads.partition_point(|&other| other > head);
+            before.inspect(|&(head, _)| _ = flow.heads.remove(place(&flow.heads, head)));
+            after.inspect(|&(head, _)| flow.heads.insert(place(&flow.heads, head), head));
         }
         flow.open_work += after.map_or(0.0, |offer| offer.1) - before.map_or(0.0, |offer| offer.1);
         self.loads.set(at, (!flow.tickets.is_empty()).then(|| -flow.heft / flow.weight));
@@ -209,7 +211,7 @@ impl Lane {
 
     fn rank(&mut self, now: Seconds, at: usize) {
         let flow = &mut self.flows[at];
-        let head = flow.heads.first().filter(|_| flow.open);
+        let head = flow.heads.last().filter(|_| flow.open);
         match (self.ready.contains(at), head.is_some()) {
             (false, false) => return,
             (false, true) => {

@@ -20,11 +20,12 @@ async fn main() {
             "memory" => cpu::per_open_stream().await,
             "decisions" => decisions::run(),
             "peers" => peers::run().await,
-            "replicas" => replicas::run().await,
+            "redis" => replicas::cost().await,
+            "replicas" => replicas::goodput().await,
             _ => panic!("no benchmark is called {name}"),
         }
     }
-    assert!(!named.is_empty(), "name one or more of: cpu memory decisions peers replicas");
+    assert!(!named.is_empty(), "name one or more of: cpu memory decisions peers redis replicas");
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {

@@ -59,7 +59,7 @@ async fn contend(name: &str, cap: u32) -> [String; 4] {
         };
     let url = format!("http://{}", proxy.address);
     let run = replay(
-        &[&["load", "--url", &url, "--model", "m", "--timeout", "30s"], &TRAFFIC[..]].concat(),
+        &[&["load", "--url", &url, "--model", "m", "--timeout", "25s"], &TRAFFIC[..]].concat(),
     )
     .await;
     row(

@@ -39,7 +39,7 @@ async fn overload(redis: Option<&Redis>) -> [f64; 2] {
     ]
 }
 
-/// One request at a time, alternating between gateways with and without Redis.
+/// One request after another, in alternating runs through gateways without and with Redis.
 async fn overhead(redis: &Redis, cap: Value) -> [String; 5] {
     let limits = limits(
         json!({"requests_per_minute": 1 << 30, "tokens_per_minute": 1 << 30, "max_concurrency": 100}),
@@ -53,10 +53,10 @@ async fn overhead(redis: &Redis, cap: Value) -> [String; 5] {
     );
     let gateways = [Gateway::start(&alone).await, Gateway::start(&shared).await];
     redis.cli("config resetstat");
-    let mut times = Vec::new();
-    for gateway in gateways.iter().cycle().take(10_000) {
+    let mut times = [Vec::new(), Vec::new()];
+    for turn in (0..10_000).map(|request| request / 100 % 2) {
         let start = Instant::now();
-        gateway
+        gateways[turn]
             .post("a", CHAT, &chat())
             .send()
             .await
@@ -66,11 +66,9 @@ async fn overhead(redis: &Redis, cap: Value) -> [String; 5] {
             .bytes()
             .await
             .unwrap();
-        times.push(start.elapsed().as_secs_f64() * 1000.0);
-        // Settling is off the request's path, and on two cores would be charged to the next.
-        pause(1).await;
+        times[turn].push(start.elapsed().as_secs_f64() * 1000.0);
     }
-    let [without, with] = [0, 1].map(|at| median(times.iter().skip(at).step_by(2).copied()));
+    let [without, with] = times.map(|times| median(times.into_iter()));
     let stats = redis.cli("info commandstats");
     let scripts = stats.lines().find_map(|line| line.strip_prefix("cmdstat_evalsha:")).unwrap();
     let each = |name| {
@@ -87,7 +85,7 @@ async fn overhead(redis: &Redis, cap: Value) -> [String; 5] {
     ]
 }
 
-pub async fn run() {
+pub async fn cost() {
     let redis = Redis::start().await;
     let rows = [overhead(&redis, json!(null)).await, overhead(&redis, json!(100)).await];
     print_table(
@@ -100,6 +98,10 @@ pub async fn run() {
         ],
         rows,
     );
+}
+
+pub async fn goodput() {
+    let redis = Redis::start().await;
     let (one, three) = tokio::join!(overload(None), overload(Some(&redis)));
     let row = |name: &str, [goodput, distance]: [f64; 2]| {
         [
