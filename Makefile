@@ -1,7 +1,7 @@
 # nginx, HAProxy and the like install into sbin.
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: demo test e2e lint bench bench-peers bench-replicas goodput generate build-tools
+.PHONY: demo test e2e lint bench bench-peers bench-replicas bench-webhook goodput generate build-tools
 
 demo: build-tools
 	cargo run --locked -- demo
@@ -40,6 +40,10 @@ bench-peers: build-tools
 bench-replicas: build-tools
 	@scripts/need redis-server
 	cargo bench --locked --bench bench -- redis replicas
+
+bench-webhook: build-tools
+	@scripts/rig kubernetes
+	cargo bench --locked --bench bench -- reviews creates
 
 # TRACES names three trace files; without it the traffic is generated.
 goodput: build-tools

@@ -1,11 +1,13 @@
 //! The `anteroom` command: argument parsing and wiring.
 
 mod check;
+mod controller;
 mod demo;
 mod key;
 mod load;
 mod mock;
 mod replay;
+mod review;
 mod serve;
 mod simulate;
 
@@ -35,6 +37,11 @@ enum Command {
     Mock(mock::Args),
     Load(load::Args),
     Simulate(simulate::Args),
+    Controller(controller::Args),
+    /// Print the CustomResourceDefinitions
+    #[command(after_help = "Example:\n  anteroom crds | kubectl apply -f -")]
+    Crds,
+    Review(review::Args),
     /// Print a shell's completion script
     #[command(
         after_help = "Example:\n  anteroom completions bash > ~/.local/share/bash-completion/completions/anteroom"
@@ -53,6 +60,9 @@ fn main() -> ExitCode {
         Command::Mock(args) => mock::run(args),
         Command::Load(args) => load::run(&args),
         Command::Simulate(args) => simulate::run(&args),
+        Command::Controller(args) => controller::run(args),
+        Command::Crds => anteroom_controller::crds().and_then(say),
+        Command::Review(args) => review::run(&args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "anteroom", &mut script);
@@ -71,6 +81,10 @@ fn main() -> ExitCode {
 /// Prints a line. Unlike `println!`, it does not panic when the reader has gone.
 fn say(text: impl std::fmt::Display) -> anyhow::Result<()> {
     Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+fn read_text(path: &std::path::Path) -> anyhow::Result<String> {
+    anyhow::Context::with_context(std::fs::read_to_string(path), || path.display().to_string())
 }
 
 /// Sends the process's own log to standard error, as JSON lines.

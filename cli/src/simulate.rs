@@ -96,10 +96,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 
 fn configuration(args: &Args) -> anyhow::Result<Config> {
     if let Some(path) = &args.config {
-        return sim::config_from(
-            &std::fs::read_to_string(path).with_context(|| path.display().to_string())?,
-            path,
-        );
+        return sim::config_from(&crate::read_text(path)?, path);
     }
     let mut names: Vec<&str> =
         args.replay.tenant.iter().map(|client| client.tenant.as_str()).collect();

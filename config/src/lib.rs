@@ -4,6 +4,7 @@
 pub mod exposition;
 mod gateway;
 mod load;
+pub mod policy;
 mod pool;
 mod problem;
 mod redis;

@@ -22,6 +22,9 @@ fn resolve<'a>(root: &'a Value, schema: &'a Value, suffix: &mut String) -> &'a V
         resolve(root, root.pointer(&name[1..]).unwrap(), suffix)
     } else if schema["anyOf"][1]["type"] == "null" {
         resolve(root, &schema["anyOf"][0], suffix)
+    } else if schema["additionalProperties"]["$ref"].is_string() {
+        suffix.push_str(".*");
+        resolve(root, &schema["additionalProperties"], suffix)
     } else if schema["items"].is_object() {
         suffix.push_str("[]");
         resolve(root, &schema["items"], suffix)
@@ -76,4 +79,9 @@ fn the_gateway_s_schema_and_manual_are_current() {
     let schema = schemars::schema_for!(crate::Config).to_value();
     expect_file("config/gateway.schema.json", &format!("{schema:#}\n"));
     expect_table("docs/configuration.md", &schema);
+}
+
+#[test]
+fn the_policy_s_manual_is_current() {
+    expect_table("docs/gpu-policy.md", &schemars::schema_for!(crate::policy::Policy).to_value());
 }

@@ -123,8 +123,12 @@ fn anchors_and_merges_work() {
 fn every_example_is_valid() {
     let examples =
         std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("examples")).unwrap();
+    let check = |text: String| match text.contains("apiVersion") {
+        true => policy::GpuPolicy::parse_all(&text, Path::new("policy")).map(drop),
+        false => read(&text).map(drop),
+    };
     let results: Vec<_> = examples
-        .map(|entry| read(&std::fs::read_to_string(entry.unwrap().path()).unwrap()))
+        .map(|entry| check(std::fs::read_to_string(entry.unwrap().path()).unwrap()))
         .collect();
-    assert!(results.len() >= 3 && results.iter().all(Result::is_ok), "{results:?}");
+    assert!(results.len() >= 4 && results.iter().all(Result::is_ok), "{results:?}");
 }

@@ -9,6 +9,7 @@ mod peers;
 mod proxies;
 mod replicas;
 mod stub;
+mod webhook;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
@@ -22,10 +23,19 @@ async fn main() {
             "peers" => peers::run().await,
             "redis" => replicas::cost().await,
             "replicas" => replicas::goodput().await,
+            "reviews" => webhook::reviews(),
+            "creates" => tokio::task::spawn_blocking(|| {
+                tokio::runtime::Runtime::new().unwrap().block_on(webhook::creates())
+            })
+            .await
+            .unwrap(),
             _ => panic!("no benchmark is called {name}"),
         }
     }
-    assert!(!named.is_empty(), "name one or more of: cpu memory decisions peers redis replicas");
+    assert!(
+        !named.is_empty(),
+        "name one or more of: cpu memory decisions peers redis replicas reviews creates"
+    );
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {

@@ -151,12 +151,7 @@ async fn tls_works_in_and_out_with_both_http_versions() {
     ))
     .await;
     for version in [reqwest::Version::HTTP_11, reqwest::Version::HTTP_2] {
-        let trusting =
-            reqwest::Client::builder()
-                .no_proxy()
-                .tls_certs_only([
-                    reqwest::Certificate::from_pem(&std::fs::read(&cert).unwrap()).unwrap()
-                ]);
+        let trusting = trusting(&cert);
         let client =
             if version == reqwest::Version::HTTP_11 { trusting.http1_only() } else { trusting }
                 .build()

@@ -14,3 +14,4 @@ mod queueing;
 mod replicas;
 mod routes;
 mod streaming;
+mod webhook;

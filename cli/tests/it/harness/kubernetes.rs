@@ -10,6 +10,7 @@ pub struct Cluster {
     pub api_server: Process,
     api_command: Command,
     _etcd: Process,
+    pub url: String,
     pub kubeconfig: PathBuf,
     folder: tempfile::TempDir,
 }
@@ -52,6 +53,7 @@ impl Cluster {
         std::fs::write(&kubeconfig, access.to_string()).unwrap();
         let _etcd = Process::start(&mut program("etcd", &etcd));
         let cluster = Self {
+            url: format!("https://{api}"),
             _etcd,
             api_server: Process::start(&mut api_command),
             api_command,
@@ -60,6 +62,17 @@ impl Cluster {
         };
         cluster.ready().await;
         cluster
+    }
+
+    pub fn scheduler(&self) -> Process {
+        Process::start(
+            program("kube-scheduler", "--secure-port 0 --leader-elect=false --kubeconfig")
+                .arg(&self.kubeconfig),
+        )
+    }
+
+    pub fn http(&self) -> reqwest::Client {
+        trusting(&self.folder.path().join("cert.pem")).build().unwrap()
     }
 
     async fn ready(&self) {

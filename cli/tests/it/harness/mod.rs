@@ -4,6 +4,7 @@ mod backend;
 mod gateway;
 mod kubernetes;
 mod redis;
+mod webhook;
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -15,6 +16,7 @@ pub use gateway::*;
 pub use kubernetes::*;
 pub use redis::*;
 pub use serde_json::{Value, json};
+pub use webhook::*;
 
 /// How long anything that should happen may take on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -116,12 +118,16 @@ impl Process {
         self.child.id()
     }
 
-    /// A figure in bytes from its status, such as `VmRSS`.
     pub fn memory(&self, figure: &str) -> u64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
-        let line = status.lines().find(|line| line.starts_with(figure)).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() * 1024
+        memory_of(self.id(), figure)
     }
+}
+
+/// A figure in bytes from a process's status, such as `VmRSS`.
+pub fn memory_of(id: u32, figure: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{id}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with(figure)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() * 1024
 }
 
 impl Drop for Process {
@@ -157,6 +163,13 @@ pub fn certificate(folder: &std::path::Path) -> (std::path::PathBuf, std::path::
     std::fs::write(&cert, identity.cert.pem()).unwrap();
     std::fs::write(&key, identity.signing_key.serialize_pem()).unwrap();
     (cert, key)
+}
+
+/// A client that trusts only this certificate.
+pub fn trusting(cert: &std::path::Path) -> reqwest::ClientBuilder {
+    reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([reqwest::Certificate::from_pem(&std::fs::read(cert).unwrap()).unwrap()])
 }
 
 /// A file under `.rigs`, where `scripts/rig` installs outside servers.

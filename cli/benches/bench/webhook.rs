@@ -1,0 +1,115 @@
+//! What a review costs in a large cluster, and what the webhook adds to creating a pod.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Instant;
+
+use anteroom_config::policy::GpuPolicy;
+use anteroom_controller::{Inventory, Kind, Occasion, World};
+use anteroom_loadtest::score::{quantile, sorted};
+
+use crate::harness::*;
+use crate::print_table;
+
+const NODES: usize = 5000;
+const PODS: usize = 50_000;
+
+fn rules() -> Value {
+    let model = json!({"parameters": 8, "layers": 32, "kvHeads": 8, "headSize": 128, "contextLength": 8192, "maxInstancesPerGpu": 2});
+    json!({
+        "mode": "Enforce", "maxGpusPerPod": 8, "vramFit": true, "sharedMemoryThreshold": 0.85, "scarcityThreshold": 0.7,
+        "models": {"8b": model}, "mutations": {"placement": {}, "modelVersionFromImage": true, "defaultMemoryLimit": "1Gi"},
+    })
+}
+
+fn pod(number: usize) -> Value {
+    let metadata =
+        json!({"uid": format!("{number:036}"), "namespace": format!("team-{}", number % 100)});
+    gpu_pod(
+        1,
+        json!({"metadata": metadata, "spec": {"containers": {"args": ["--model", "8b", "--gpu-memory-utilization", "0.3"]}}}),
+    )
+}
+
+fn row(name: &str, millis: Vec<f64>) -> [String; 3] {
+    let millis = sorted(millis.into_iter());
+    [
+        name.to_owned(),
+        format!("{:.2}", quantile(&millis, 0.5)),
+        format!("{:.2}", quantile(&millis, 0.99)),
+    ]
+}
+
+/// Every pod holds a GPU; a fifth of the nodes are time-sliced, and a fifth too small for the model.
+pub fn reviews() {
+    let (mut inventory, now) = (Inventory::default(), chrono::Utc::now());
+    for number in 0..NODES {
+        let (memory, replicas) =
+            [("81920", 4), ("15360", 1), ("81920", 1), ("81920", 1), ("81920", 1)][number % 5];
+        let labels = json!({"kubernetes.io/hostname": format!("node-{number}"), "nvidia.com/gpu.memory": memory, "nvidia.com/gpu.replicas": replicas.to_string()});
+        let labels = (0..40).fold(labels, |labels, n| {
+            merged(labels, json!({format!("feature.node.kubernetes.io/some-feature-{n}"): "true"}))
+        });
+        let node = json!({"metadata": {"name": format!("node-{number}"), "labels": labels}, "status": {"allocatable": {"nvidia.com/gpu": 16 * replicas}}});
+        inventory.apply(now, Kind::Node, &node);
+    }
+    (0..PODS).for_each(|number| {
+        inventory.apply(
+            now,
+            Kind::Pod,
+            &merged(pod(number), json!({"spec": {"nodeName": format!("node-{}", number % NODES)}})),
+        )
+    });
+    let spec = merged(rules(), json!({"clusterGpuCap": 1e6, "maxReplicasPerModel": PODS}));
+    let document = json!({"apiVersion": "anteroom.dev/v1alpha1", "kind": "GpuPolicy", "metadata": {"name": "p"}, "spec": spec});
+    let policies = BTreeMap::from([(
+        "p".to_owned(),
+        GpuPolicy::parse_all(&document.to_string(), Path::new("p")).unwrap().remove(0).spec,
+    )]);
+    let (reservations, spend) = Default::default();
+    let world = World {
+        policies: &policies,
+        inventory: &inventory,
+        reservations: &reservations,
+        spend: &spend,
+        now,
+        groups: &[],
+        is_live: true,
+    };
+    let (mut mutating, mut validating) = (Vec::new(), Vec::new());
+    for number in PODS..PODS + 1000 {
+        let (mut json, start) = (pod(number), Instant::now());
+        world.mutate(&mut json).unwrap();
+        mutating.push(start.elapsed().as_secs_f64() * 1e3);
+        let start = Instant::now();
+        assert!(
+            world
+                .validate(&anteroom_controller::Pod::read(&json).unwrap(), Occasion::Create)
+                .violations
+                .is_empty()
+        );
+        validating.push(start.elapsed().as_secs_f64() * 1e3);
+    }
+    print_table(
+        ["Review", "Median ms", "p99 ms"],
+        [row("mutating", mutating), row("validating", validating)],
+    );
+    println!("Peak memory: {} MB", memory_of(std::process::id(), "VmHWM") / 1_000_000);
+}
+
+/// Creates go in turn to an exempt namespace, to a plain one, and to one with a quota.
+pub async fn creates() {
+    let hook = Webhook::start(1, &[]).await;
+    hook.policy(merged(rules(), json!({"namespaces": {"b": {"gpuQuota": 1000}}}))).await;
+    let mut times = [Vec::new(), Vec::new(), Vec::new()];
+    for (turn, namespace) in ["anteroom", "a", "b"].iter().enumerate().cycle().take(600) {
+        let start = Instant::now();
+        hook.create(namespace, gpu_pod(1, json!({}))).await.unwrap();
+        times[turn].push(start.elapsed().as_secs_f64() * 1e3);
+    }
+    let names = ["without the webhook", "with it", "with it and a reservation"];
+    print_table(
+        ["Pod create", "Median ms", "p99 ms"],
+        names.into_iter().zip(times).map(|(name, times)| row(name, times)),
+    );
+}

@@ -1,0 +1,62 @@
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anteroom_config::{Digest, Span};
+use anteroom_controller::Options;
+use anyhow::ensure;
+
+/// Run the GPU admission webhook; honours KUBECONFIG
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  anteroom controller --namespace anteroom --webhook-listen 0.0.0.0:8443 --admin-listen 0.0.0.0:9090"
+)]
+pub struct Args {
+    /// Where it keeps its state; pods there are never judged
+    #[arg(long, value_name = "NS")]
+    namespace: String,
+    /// Serves /validate and /mutate over TLS
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8443")]
+    webhook_listen: SocketAddr,
+    /// Serves health, metrics, /inventory and /denials
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9091")]
+    admin_listen: SocketAddr,
+    /// The token for /inventory and /denials, which off loopback are closed without one
+    #[arg(long, value_name = "FILE")]
+    admin_token_file: Option<PathBuf>,
+    /// Serve this PEM certificate, reloaded as it changes, in place of its own
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// The Service that its own certificate names
+    #[arg(long, value_name = "NAME", default_value = "anteroom-webhook")]
+    service: String,
+    /// The mutating and validating configurations whose caBundle it keeps
+    #[arg(long, value_name = "NAME", default_value = "anteroom")]
+    webhook_configuration: String,
+    /// How often it replaces its own certificate
+    #[arg(long, value_name = "TIME", default_value = "30d")]
+    certificate_rotation: Span,
+}
+
+#[tokio::main]
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    crate::start_logging(tracing::Level::INFO);
+    let token = args.admin_token_file.as_deref().map(crate::read_text).transpose()?;
+    ensure!(
+        token.as_ref().is_none_or(|token| !token.trim().is_empty()),
+        "--admin-token-file is empty"
+    );
+    anteroom_controller::run(Options {
+        namespace: args.namespace,
+        webhook_listen: args.webhook_listen,
+        admin_listen: args.admin_listen,
+        admin_token: token.map(|token| Digest::of(token.trim().as_bytes())),
+        tls: args.tls_cert.zip(args.tls_key),
+        service: args.service,
+        webhook_configuration: args.webhook_configuration,
+        rotation: args.certificate_rotation.0,
+    })
+    .await
+}

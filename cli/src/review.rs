@@ -1,0 +1,37 @@
+use std::path::PathBuf;
+
+use anteroom_config::policy::GpuPolicy;
+use anyhow::{Context, ensure};
+
+/// Give the webhook's verdict on manifests with no cluster; exits 1 on a denial
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  helm template ./chart | anteroom review --policy policy.yaml -"
+)]
+pub struct Args {
+    /// A file of one or more GpuPolicy resources
+    #[arg(long, value_name = "FILE")]
+    policy: PathBuf,
+    /// The namespace of manifests that name none
+    #[arg(long, short, value_name = "NS", default_value = "default")]
+    namespace: String,
+    /// YAML or JSON files, or - for standard input. Nodes and claims among them stand in for a cluster's
+    #[arg(value_name = "MANIFEST", default_value = "-")]
+    manifests: Vec<PathBuf>,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let policies = GpuPolicy::parse_all(&crate::read_text(&args.policy)?, &args.policy)?;
+    let read = |path: &PathBuf| match path.as_os_str() == "-" {
+        true => anyhow::Ok((
+            "stdin".to_owned(),
+            std::io::read_to_string(std::io::stdin()).context("stdin")?,
+        )),
+        false => Ok((path.display().to_string(), crate::read_text(path)?)),
+    };
+    let files: Vec<_> = args.manifests.iter().map(read).collect::<Result<_, _>>()?;
+    let review = anteroom_controller::review(policies, &files, &args.namespace)?;
+    crate::say(review.report)?;
+    ensure!(!review.is_denied, "the policy would deny this");
+    Ok(())
+}

@@ -1,0 +1,204 @@
+//! Controllers behind a real API server and scheduler.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use tokio::net::{TcpListener, TcpStream};
+
+use super::*;
+
+pub struct Webhook {
+    pub cluster: Cluster,
+    pub controllers: Vec<Process>,
+    pub admin: String,
+    pub http: reqwest::Client,
+    _scheduler: Process,
+    pods: AtomicUsize,
+}
+
+/// A pod with one container that asks for so many whole GPUs.
+pub fn gpu_pod(gpus: u32, patch: Value) -> Value {
+    let container = json!({"name": "engine", "image": "vllm:v1", "resources": {"limits": {"nvidia.com/gpu": gpus}}});
+    merged(
+        json!({"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [container], "terminationGracePeriodSeconds": 0}}),
+        patch,
+    )
+}
+
+/// Plays the Service: each connection goes to the next replica that takes it.
+async fn balance(listener: TcpListener, replicas: Vec<String>) {
+    for turn in 0.. {
+        let (mut client, _) = listener.accept().await.unwrap();
+        for replica in replicas.iter().cycle().skip(turn % replicas.len()).take(replicas.len()) {
+            if let Ok(mut server) = TcpStream::connect(replica).await {
+                [&client, &server].iter().for_each(|stream| stream.set_nodelay(true).unwrap());
+                tokio::spawn(async move {
+                    tokio::io::copy_bidirectional(&mut client, &mut server).await
+                });
+                break;
+            }
+        }
+    }
+}
+
+impl Webhook {
+    /// Needs a runtime with worker threads, since kubectl is waited for on the test's own.
+    pub async fn start(replicas: usize, flags: &[&str]) -> Self {
+        let cluster = Cluster::start().await;
+        cluster
+            .kubectl(
+                "apply -f -",
+                String::from_utf8(anteroom(&["crds"]).output().unwrap().stdout).unwrap(),
+            )
+            .unwrap();
+        cluster
+            .kubectl("wait --for condition=established crd/gpupolicies.anteroom.dev", "")
+            .unwrap();
+        ["anteroom", "a", "b"]
+            .iter()
+            .for_each(|name| _ = cluster.kubectl(&format!("create namespace {name}"), "").unwrap());
+        ["low --value -1", "high --value 100"].iter().for_each(|class| {
+            _ = cluster.kubectl(&format!("create priorityclass {class}"), "").unwrap()
+        });
+        let service = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let example = std::fs::read_to_string(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/../deploy/webhooks.yaml"
+        ))
+        .unwrap();
+        for document in anteroom_config::yaml::documents(&example).unwrap() {
+            let mut object = document.to_json();
+            let url = format!(
+                "https://{}{}",
+                service.local_addr().unwrap(),
+                object["webhooks"][0]["clientConfig"]["service"]["path"].as_str().unwrap()
+            );
+            (object["webhooks"][0]["clientConfig"], object["webhooks"][0]["failurePolicy"]) =
+                (json!({"url": url}), json!("Fail"));
+            cluster.kubectl("apply -f -", object).unwrap();
+        }
+        let (mut controllers, mut addresses, mut admin) = (Vec::new(), Vec::new(), String::new());
+        for _ in 0..replicas {
+            let mut command = anteroom(&[
+                "controller",
+                "--namespace",
+                "anteroom",
+                "--webhook-listen",
+                "127.0.0.1:0",
+                "--admin-listen",
+                "127.0.0.1:0",
+            ]);
+            let process =
+                Process::start(command.args(flags).env("KUBECONFIG", &cluster.kubeconfig));
+            let ready = process.ready().await;
+            addresses.push(ready["listen"].as_str().unwrap().to_owned());
+            admin = format!("http://{}", ready["admin"].as_str().unwrap());
+            controllers.push(process);
+        }
+        tokio::spawn(balance(service, addresses));
+        let this = Self {
+            _scheduler: cluster.scheduler(),
+            http: cluster.http(),
+            cluster,
+            controllers,
+            admin,
+            pods: 0.into(),
+        };
+        eventually("the webhook to be trusted", async || {
+            this.trial("a", gpu_pod(0, json!({}))).await.ok()
+        })
+        .await;
+        this
+    }
+
+    /// Returns the message in its status.
+    pub async fn policy(&self, spec: Value) -> String {
+        let spec = merged(json!({"mode": "Enforce"}), spec);
+        self.cluster.kubectl("apply -f -", json!({"apiVersion": "anteroom.dev/v1alpha1", "kind": "GpuPolicy", "metadata": {"name": "p"}, "spec": spec})).unwrap();
+        eventually("the policy to be read", async || {
+            let policy = self.get("/apis/anteroom.dev/v1alpha1/gpupolicies/p").await;
+            let condition = &policy["status"]["conditions"][0];
+            (condition["observedGeneration"] == policy["metadata"]["generation"])
+                .then(|| condition["message"].as_str().unwrap().to_owned())
+        })
+        .await
+    }
+
+    pub async fn get(&self, path: &str) -> Value {
+        let url = if path.starts_with("/api") { &self.cluster.url } else { &self.admin };
+        self.http
+            .get(format!("{url}{path}"))
+            .bearer_auth("sesame")
+            .send()
+            .await
+            .unwrap()
+            .json()
+            .await
+            .unwrap()
+    }
+
+    pub async fn node(&self, name: &str, labels: Value, resources: Value) {
+        let labels = merged(json!({"kubernetes.io/hostname": name}), labels);
+        let resources = merged(json!({"cpu": "64", "memory": "1Ti", "pods": "500"}), resources);
+        let status = json!({"capacity": resources, "allocatable": resources});
+        self.cluster.kubectl("create -f -", json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}, "status": status})).unwrap();
+        pause(200).await;
+    }
+
+    async fn post(&self, namespace: &str, pod: Value, query: &str) -> Result<Value, String> {
+        let pod = merged(
+            json!({"metadata": {"name": format!("pod-{}", self.pods.fetch_add(1, SeqCst))}}),
+            pod,
+        );
+        let request = self
+            .http
+            .post(format!("{}/api/v1/namespaces/{namespace}/pods{query}", self.cluster.url));
+        let reply: Value =
+            request.bearer_auth("sesame").json(&pod).send().await.unwrap().json().await.unwrap();
+        if reply["kind"] == "Pod" { Ok(reply) } else { Err(reply["message"].to_string()) }
+    }
+
+    /// The pod as it was stored, or why it was refused.
+    pub async fn create(&self, namespace: &str, pod: Value) -> Result<Value, String> {
+        self.post(namespace, pod, "").await
+    }
+
+    /// The same as a dry run.
+    pub async fn trial(&self, namespace: &str, pod: Value) -> Result<Value, String> {
+        self.post(namespace, pod, "?dryRun=All").await
+    }
+
+    pub async fn refuses(&self, rule: &str, namespace: &str, pod: Value) -> String {
+        let why = self.create(namespace, pod).await.expect_err(rule);
+        assert!(why.contains(&format!("- {rule}: ")) && why.matches("\\n- ").count() == 1, "{why}");
+        why
+    }
+
+    /// Creates a pod, and returns it once the scheduler has bound it.
+    pub async fn bound(&self, namespace: &str, pod: Value) -> Value {
+        let name = self.create(namespace, pod).await.unwrap()["metadata"]["name"]
+            .as_str()
+            .unwrap()
+            .to_owned();
+        let path = format!("/api/v1/namespaces/{namespace}/pods/{name}");
+        let pod = eventually("the pod to be bound", async || {
+            Some(self.get(&path).await).filter(|pod| pod["spec"]["nodeName"].is_string())
+        })
+        .await;
+        pause(200).await;
+        pod
+    }
+
+    pub async fn lands_on(&self, namespace: &str, pod: Value) -> Value {
+        self.bound(namespace, pod).await["spec"]["nodeName"].take()
+    }
+
+    pub async fn delete_pods(&self) {
+        self.cluster
+            .kubectl("delete pods --all --all-namespaces --force --wait=false", "")
+            .unwrap();
+        eventually("the inventory to empty", async || {
+            (self.get("/inventory").await["heldByNamespace"] == json!({})).then_some(())
+        })
+        .await;
+    }
+}

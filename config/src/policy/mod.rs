@@ -1,0 +1,315 @@
+//! The `GpuPolicy` resource.
+
+mod model;
+mod validate;
+
+use std::collections::BTreeMap;
+
+use chrono::{NaiveTime, Weekday};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::model::{Model, Shape};
+use crate::ByteSize;
+
+pub const GROUP: &str = "anteroom.dev";
+pub const VERSION: &str = "v1alpha1";
+pub const KIND: &str = "GpuPolicy";
+
+/// A whole resource, as a file or the API server holds it.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a GpuPolicy")]
+pub struct GpuPolicy {
+    pub api_version: String,
+    pub kind: String,
+    pub metadata: Metadata,
+    #[serde(default)]
+    pub spec: Policy,
+    #[serde(default, rename = "status")]
+    _status: serde::de::IgnoredAny,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Metadata {
+    pub name: String,
+}
+
+/// Which pods may have a GPU, and which kind. Every rule is off until it is set.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default, expecting = "a mapping of rules")]
+pub struct Policy {
+    /// `Audit` records, `Warn` also tells kubectl, and `Enforce` refuses and patches.
+    pub mode: Mode,
+    /// A mode for single rules and mutations, by name.
+    pub rule_modes: BTreeMap<String, Mode>,
+    /// Refuses GPU pods while they cannot be judged: on an internal error or a stale inventory.
+    pub fail_closed: bool,
+    /// Namespaces that are neither judged nor patched, beside `kube-system` and the controller's.
+    pub exempt_namespaces: Vec<String>,
+    /// Labels that GPU pods must carry.
+    pub required_labels: Vec<RequiredLabel>,
+    /// The most GPUs for one pod.
+    pub max_gpus_per_pod: Option<f64>,
+    /// Exceptions to that by the kind of the pod's owner, such as `{Job: 8}`.
+    pub max_gpus_per_pod_by_owner: BTreeMap<String, f64>,
+    /// The most GPUs for all pods together.
+    pub cluster_gpu_cap: Option<f64>,
+    /// The most pods of one model in a namespace.
+    pub max_replicas_per_model: Option<u32>,
+    /// The priority classes that namespaces may use, unless they have a list of their own.
+    pub allowed_priority_classes: Option<Vec<String>>,
+    /// When batch pods must wait.
+    pub batch: Option<Batch>,
+    /// The DRA device classes that namespaces may use, unless they have a list of their own.
+    pub allowed_device_classes: Option<Vec<String>>,
+    /// The catalogue, by the name that a pod's arguments or `model` label give.
+    pub models: BTreeMap<String, Model>,
+    /// Refuses a model that fits no node, and steers it to those that it fits.
+    pub vram_fit: bool,
+    /// The part of a shared GPU's memory that its pods may take together, such as 0.85.
+    pub shared_memory_threshold: Option<f64>,
+    /// Past this part of the cluster's GPUs, a model that fits a MIG slice gets no whole GPU.
+    pub scarcity_threshold: Option<f64>,
+    /// What GPUs cost, for `monthlyBudget`.
+    pub budget: Budget,
+    /// Keeps a tenant off a node that another used last, until the node is marked as reset.
+    pub tenant_isolation: bool,
+    /// Changes made to new pods.
+    pub mutations: Mutations,
+    /// How GPUs are recognised and measured.
+    pub inventory: InventorySettings,
+    /// Settings for single namespaces, by name.
+    pub namespaces: BTreeMap<String, Namespace>,
+}
+
+/// From the mildest.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, JsonSchema,
+)]
+pub enum Mode {
+    #[default]
+    Audit,
+    Warn,
+    Enforce,
+}
+
+/// The names that `ruleModes` takes.
+pub const RULES: [&str; 17] = [
+    "requiredLabels",
+    "gpusPerPod",
+    "namespaceQuota",
+    "clusterCap",
+    "replicasPerModel",
+    "priority",
+    "vramFit",
+    "sharedHeadroom",
+    "scarcity",
+    "budget",
+    "deviceClasses",
+    "tenantIsolation",
+    "placement",
+    "keepOffGpuNodes",
+    "migRightSizing",
+    "modelVersion",
+    "memoryLimit",
+];
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a mapping such as `{key: model-version}`")]
+pub struct RequiredLabel {
+    /// The label.
+    pub key: String,
+    /// Its permitted values; any if omitted.
+    pub allowed: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(
+    rename_all = "camelCase",
+    deny_unknown_fields,
+    default,
+    expecting = "a mapping such as `{gpuQuota: 4}`"
+)]
+pub struct Namespace {
+    /// Its own mode.
+    pub mode: Option<Mode>,
+    /// The most GPUs for its pods together.
+    pub gpu_quota: Option<f64>,
+    /// In place of the policy's.
+    pub max_gpus_per_pod: Option<f64>,
+    /// In place of the policy's.
+    pub max_replicas_per_model: Option<u32>,
+    /// In place of the policy's.
+    pub allowed_priority_classes: Option<Vec<String>>,
+    /// In place of the policy's.
+    pub allowed_device_classes: Option<Vec<String>>,
+    /// What it may spend in a calendar month (UTC), in the unit of the prices.
+    pub monthly_budget: Option<f64>,
+    /// The tenant that it belongs to; its own name if omitted.
+    pub tenant: Option<String>,
+    /// Memory on every shared GPU that other tenants must leave for it.
+    pub reserved_headroom: Option<ByteSize>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(
+    rename_all = "camelCase",
+    deny_unknown_fields,
+    expecting = "a mapping with `priorityClasses`"
+)]
+pub struct Batch {
+    /// The priority classes that count as batch.
+    pub priority_classes: Vec<String>,
+    /// Batch pods must leave this many GPUs free.
+    pub min_free_gpus: Option<f64>,
+    /// Times at which no batch pod starts.
+    #[serde(default)]
+    pub blocked_windows: Vec<Window>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(
+    rename_all = "camelCase",
+    deny_unknown_fields,
+    expecting = "a mapping with `start`, `end` and `timeZone`"
+)]
+pub struct Window {
+    /// The days on which it starts, such as `[Mon, Tue]`; all if omitted.
+    #[schemars(with = "Option<Vec<String>>")]
+    pub days: Option<Vec<Weekday>>,
+    /// A time such as `"09:00"`.
+    #[schemars(with = "String")]
+    pub start: NaiveTime,
+    /// If it is not after `start`, it is on the next day.
+    #[schemars(with = "String")]
+    pub end: NaiveTime,
+    /// An IANA name such as `Europe/Berlin`.
+    #[schemars(with = "String")]
+    pub time_zone: chrono_tz::Tz,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(
+    rename_all = "camelCase",
+    deny_unknown_fields,
+    default,
+    expecting = "a mapping with `pricePerGpuHour`"
+)]
+pub struct Budget {
+    /// The price of one physical GPU for an hour.
+    pub price_per_gpu_hour: Option<f64>,
+    /// Other prices, by the node's GPU product.
+    pub prices: BTreeMap<String, f64>,
+    /// Groups whose `anteroom.dev/budget-override` annotation is honoured.
+    pub override_groups: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(
+    rename_all = "camelCase",
+    deny_unknown_fields,
+    default,
+    expecting = "a mapping of mutations"
+)]
+pub struct Mutations {
+    /// Sends GPU pods to their class of node.
+    pub placement: Option<Placement>,
+    /// Keeps pods that ask for no GPU off GPU nodes.
+    pub keep_off_gpu_nodes: bool,
+    /// The percentage of workloads whose whole GPU is replaced by the smallest MIG slice that fits.
+    pub mig_right_sizing_percent: Option<u32>,
+    /// Sets a missing `model-version` label from the image's tag.
+    pub model_version_from_image: bool,
+    /// The memory limit for GPU containers that have none, such as `32Gi`.
+    pub default_memory_limit: Option<ByteSize>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(
+    rename_all = "camelCase",
+    deny_unknown_fields,
+    default,
+    expecting = "a mapping such as `{defaultClass: a100}`"
+)]
+pub struct Placement {
+    /// The label that names the class, on pods and on nodes.
+    pub class_label: String,
+    /// The class of a pod that names none; any node if omitted.
+    pub default_class: Option<String>,
+    /// The keys of the taints on GPU nodes, which GPU pods are made to tolerate.
+    pub taints: Vec<String>,
+}
+
+impl Default for Placement {
+    fn default() -> Self {
+        Self {
+            class_label: "gpu-class".to_owned(),
+            default_class: None,
+            taints: vec!["nvidia.com/gpu".to_owned()],
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(
+    rename_all = "camelCase",
+    deny_unknown_fields,
+    default,
+    expecting = "a mapping of settings"
+)]
+pub struct InventorySettings {
+    /// Further resource names that are GPUs, each with the physical GPUs in one unit.
+    pub resources: BTreeMap<String, f64>,
+    /// Further DRA device classes and drivers that are GPUs.
+    pub device_classes: Vec<String>,
+    /// A node label with each GPU's memory in MiB, where Feature Discovery does not run.
+    pub memory_label: Option<String>,
+    /// A node label with the GPU's product name, likewise.
+    pub product_label: Option<String>,
+    /// DCGM exporters, for the memory really in use on shared GPUs.
+    pub dcgm: Option<Dcgm>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a mapping with `namespace` and `selector`")]
+pub struct Dcgm {
+    /// The exporter pods' namespace.
+    pub namespace: String,
+    /// Their labels, as `app=nvidia-dcgm-exporter`.
+    pub selector: String,
+    /// Their port; 9400 if omitted.
+    pub port: Option<u16>,
+}
+
+impl Policy {
+    pub fn namespace(&self, name: &str) -> &Namespace {
+        static UNLISTED: std::sync::LazyLock<Namespace> =
+            std::sync::LazyLock::new(Namespace::default);
+        self.namespaces.get(name).unwrap_or(&UNLISTED)
+    }
+
+    pub fn tenant_of<'a>(&'a self, namespace: &'a str) -> &'a str {
+        self.namespace(namespace).tenant.as_deref().unwrap_or(namespace)
+    }
+
+    /// A namespace's mode or a rule's replaces the policy's. Where both are set, the milder holds.
+    pub fn mode_for(&self, namespace: &str, rule: &str) -> Mode {
+        self.namespace(namespace)
+            .mode
+            .into_iter()
+            .chain(self.rule_modes.get(rule).copied())
+            .min()
+            .unwrap_or(self.mode)
+    }
+
+    /// The catalogue's name for a model, and its entry.
+    pub fn model(&self, name: &str) -> Option<(&str, &Model)> {
+        let by_alias = || {
+            self.models.iter().find(|(_, model)| model.aliases.iter().any(|alias| alias == name))
+        };
+        self.models
+            .get_key_value(name)
+            .or_else(by_alias)
+            .map(|(name, model)| (name.as_str(), model))
+    }
+}

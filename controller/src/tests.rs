@@ -1,0 +1,259 @@
+//! The decision and its arithmetic, with no cluster.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anteroom_config::policy::{GpuPolicy, Policy};
+use chrono::{DateTime, TimeDelta, Utc};
+use serde_json::{Value, json};
+
+use crate::GIB;
+use crate::cluster::spend::Spend;
+use crate::inventory::{Inventory, Kind};
+use crate::judge::{Occasion, World};
+use crate::pod::Pod;
+use crate::vram::{Estimate, Serving};
+
+fn policy(spec: Value) -> Policy {
+    let document = json!({"apiVersion": "anteroom.dev/v1alpha1", "kind": "GpuPolicy", "metadata": {"name": "p"}, "spec": spec});
+    GpuPolicy::parse_all(&document.to_string(), Path::new("p")).unwrap().remove(0).spec
+}
+
+fn time(text: &str) -> DateTime<Utc> {
+    text.parse().unwrap()
+}
+
+fn gpus(count: u32) -> Value {
+    json!({"resources": {"limits": {"nvidia.com/gpu": count}}})
+}
+
+fn pod(uid: &str, spec: Value) -> Value {
+    json!({"metadata": {"uid": uid, "namespace": "n", "creationTimestamp": "2026-01-01T00:00:00Z"}, "spec": spec})
+}
+
+/// The rules that a pod breaks at this time, once mutated.
+fn broken(spec: Value, now: &str, pod: &mut Value) -> Vec<&'static str> {
+    let (policies, inventory, (reservations, spend)) = (
+        BTreeMap::from([("p".to_owned(), policy(spec))]),
+        Inventory::default(),
+        Default::default(),
+    );
+    let world = World {
+        policies: &policies,
+        inventory: &inventory,
+        reservations: &reservations,
+        spend: &spend,
+        now: time(now),
+        groups: &[],
+        is_live: true,
+    };
+    world
+        .foresee(pod, Occasion::Create)
+        .unwrap()
+        .violations
+        .iter()
+        .map(|finding| finding.rule)
+        .collect()
+}
+
+#[test]
+fn a_pod_s_gpus_are_its_effective_request() {
+    let sidecar =
+        json!({"restartPolicy": "Always", "resources": {"requests": {"nvidia.com/gpu": "1000m"}}});
+    let cases = [
+        (json!([gpus(4)]), json!([gpus(1), gpus(1)]), 4.0),
+        (json!([sidecar, gpus(2)]), json!([gpus(1)]), 3.0),
+        (json!([gpus(2), sidecar]), json!([gpus(1)]), 2.0),
+        (json!([sidecar]), json!([gpus(2)]), 3.0),
+        (
+            json!([]),
+            json!([{"resources": {"limits": {"nvidia.com/gpumem": 9, "gpu.intel.com/monitoring": 1, "amd.com/cpx_nps4": 2}}}]),
+            0.25,
+        ),
+        (
+            json!([]),
+            json!([{"resources": {"limits": {"nvidia.com/mig-1g.10gb.me": 7, "gpu.intel.com/xe": 1}}}]),
+            2.0,
+        ),
+    ];
+    for (init, containers, expected) in cases {
+        let pod = Pod::read(&pod("p", json!({"initContainers": init, "containers": containers})))
+            .unwrap();
+        assert_eq!(Inventory::default().ask(&pod).gpus(), expected, "{init} {containers}");
+    }
+}
+
+#[test]
+fn shares_count_as_their_fraction_and_a_shared_claim_counts_once() {
+    let (mut inventory, now) = (Inventory::default(), Utc::now());
+    let sliced = json!({"metadata": {"name": "a", "labels": {"nvidia.com/gpu.replicas": "4"}}, "status": {"allocatable": {"nvidia.com/gpu": "8"}}});
+    inventory.apply(
+        now,
+        Kind::Pod,
+        &pod("share", json!({"nodeName": "a", "containers": [gpus(1)]})),
+    );
+    inventory.apply(now, Kind::Node, &sliced);
+    assert_eq!((inventory.gpus(), inventory.tally.in_namespace("n")), (2.0, 0.25));
+    for uid in ["one", "two"] {
+        inventory.apply(
+            now,
+            Kind::Pod,
+            &pod(uid, json!({"resourceClaims": [{"resourceClaimName": "c"}]})),
+        );
+    }
+    let choices = json!([{"deviceClassName": "gpu.nvidia.com", "count": 2}, {"deviceClassName": "mig.nvidia.com"}]);
+    let requests = json!([{"firstAvailable": choices}, {"exactly": {"deviceClassName": "compute-domain-daemon.nvidia.com"}}]);
+    inventory.apply(now, Kind::Claim, &json!({"metadata": {"namespace": "n", "name": "c"}, "spec": {"devices": {"requests": requests}}}));
+    inventory.settle();
+    let left = ["one", "two", "share"].map(|uid| {
+        let before = inventory.tally.in_namespace("n");
+        inventory.remove(now, Kind::Pod, uid);
+        before
+    });
+    assert_eq!((left, inventory.tally.namespaces().count()), ([2.25, 2.25, 0.25], 0));
+}
+
+/// Start-up logs of vLLM 0.19 on an H100, from llm-d-incubation/llm-d-planner pull request 205.
+#[test]
+fn estimates_match_measured_weights_and_kv_sizes() {
+    let gqa = |billions: f64, [layers, heads, kv_heads, hidden, vocabulary]: [u32; 5]| json!({"parameters": billions, "layers": layers, "heads": heads, "kvHeads": kv_heads, "headSize": 128, "hiddenSize": hidden, "vocabulary": vocabulary});
+    let config = |billions: f64, config: Value| json!({"parameters": billions, "configJson": config.to_string()});
+    let latent = json!({"num_hidden_layers": 27, "kv_lora_rank": 512, "qk_rope_head_dim": 64});
+    let gemma = json!({"num_hidden_layers": 62, "num_key_value_heads": 16, "head_dim": 128, "sliding_window": 1024, "sliding_window_pattern": 6});
+    let llama = gqa(8.03, [32, 32, 8, 4096, 128_256]);
+    let rows = [
+        (llama.clone(), "", 14.99, 131_072),
+        (llama.clone(), "--kv-cache-dtype fp8", 14.99, 65_536),
+        (llama.clone(), "--tensor-parallel-size=2", 7.51, 65_536),
+        (llama, "--quantization gptq", 5.38, 131_072),
+        (gqa(7.62, [28, 28, 4, 3584, 152_064]), "", 14.25, 57_344),
+        (gqa(6.74, [32, 32, 32, 4096, 32_016]), "", 12.56, 524_288),
+        (gqa(70.6, [80, 64, 8, 8192, 128_256]), "--num-shard 2 --quantize fp8", 33.88, 163_840),
+        (gqa(72.7, [80, 64, 8, 8192, 152_064]), "-tp 2", 67.80, 163_840),
+        (gqa(30.5, [48, 32, 4, 2048, 151_936]), "", 56.88, 98_304),
+        (config(15.7, latent.clone()), "", 29.43, 31_104),
+        (config(16.4, json!({"text_config": latent})), "--tensor_parallel_size 2", 15.53, 31_104),
+        (config(27.4, json!({"text_config": gemma})), "", 51.45, 573_440),
+    ];
+    for (model, flags, weights, per_token) in rows {
+        let mut container = gpus(1);
+        container["command"] = json!(["sh", "-c", format!("vllm serve m {flags}")]);
+        let serving = Serving::of(
+            &Pod::read(&pod("p", json!({"containers": [container]}))).unwrap(),
+            &Default::default(),
+        );
+        let estimate = Estimate::new(
+            policy(json!({"models": {"m": model}})).models[&serving.names[0]].shape().unwrap(),
+            &serving,
+            1,
+        );
+        assert!(
+            (estimate.weights / GIB / weights - 1.0).abs() < 0.05,
+            "{model} {flags}: {estimate}"
+        );
+        assert!(
+            (estimate.kv_per_token / f64::from(per_token) - 1.0).abs() < 0.01,
+            "{model} {flags}: {estimate}"
+        );
+    }
+}
+
+#[test]
+fn a_window_follows_its_time_zone_past_midnight() {
+    let window =
+        json!({"days": ["Fri"], "start": "22:00", "end": "06:00", "timeZone": "America/New_York"});
+    let spec = json!({"batch": {"priorityClasses": ["low"], "blockedWindows": [window]}});
+    let blocked = |now| {
+        !broken(
+            spec.clone(),
+            now,
+            &mut pod("p", json!({"priorityClassName": "low", "containers": [gpus(1)]})),
+        )
+        .is_empty()
+    };
+    let times = [
+        "2026-07-04T01:59:00Z",
+        "2026-07-04T02:00:00Z",
+        "2026-07-04T09:59:00Z",
+        "2026-07-04T10:00:00Z",
+        "2026-07-05T03:00:00Z",
+    ];
+    assert_eq!(times.map(blocked), [false, true, true, false, false]);
+}
+
+#[test]
+fn k5_mutations_keep_unknown_fields_and_change_nothing_twice() {
+    let mutations = json!({"placement": {"defaultClass": "a100"}, "modelVersionFromImage": true, "defaultMemoryLimit": "1Gi"});
+    let mut container = gpus(1);
+    (container["image"], container["futureField"]) =
+        ("registry:5000/vllm:v1.2@sha256:ab".into(), json!({"x": 1}));
+    let original = pod("p", json!({"containers": [container], "alsoNew": [1]}));
+    let mutated = |mode: &str, mut pod: Value| {
+        broken(json!({"mode": mode, "mutations": mutations}), "2026-01-01T00:00:00Z", &mut pod);
+        pod
+    };
+    let once = mutated("Enforce", original.clone());
+    let patch = json!(json_patch::diff(&original, &once));
+    assert!(
+        patch.as_array().unwrap().iter().all(|step| step["op"] == "add")
+            && once["metadata"]["labels"]["model-version"] == "v1.2",
+        "{patch}"
+    );
+    assert_eq!(
+        (mutated("Enforce", once.clone()), mutated("Warn", original.clone())),
+        (once, original)
+    );
+}
+
+#[test]
+fn spend_is_the_same_however_it_is_split_between_replicas_and_months() {
+    let (mut inventory, start) = (Inventory::default(), time("2026-01-31T22:00:00Z"));
+    for uid in ["stays", "ends"] {
+        inventory.apply(
+            start,
+            Kind::Pod,
+            &pod(uid, json!({"nodeName": "a", "containers": [gpus(2)]})),
+        );
+    }
+    inventory.apply(start, Kind::Pod, &pod("pending", json!({"containers": [gpus(2)]})));
+    inventory.remove(start + TimeDelta::hours(1), Kind::Pod, "ends");
+    for minutes in [&[0, 300][..], &[0, 30, 90, 80, 90, 121, 300]] {
+        let mut spend = Spend::default();
+        for &minute in minutes {
+            spend.advance(
+                start + TimeDelta::minutes(minute),
+                &inventory,
+                &policy(json!({"budget": {"pricePerGpuHour": 1.5}})).budget,
+            );
+            spend = serde_json::from_str(&serde_json::to_string(&spend).unwrap()).unwrap();
+        }
+        assert_eq!(
+            [0, 5]
+                .map(|hours| crate::count(spend.this_month(start + TimeDelta::hours(hours))["n"])),
+            [9.0, 9.0]
+        );
+    }
+}
+
+#[test]
+fn dcgm_gives_one_reading_for_each_whole_gpu() {
+    let line = |labels: &str, mib: u32| format!("DCGM_FI_DEV_FB_USED{{{labels}}} {mib}\n");
+    let page = line(r#"gpu="1""#, 2048)
+        + &line(r#"gpu="0",pod="a""#, 1024)
+        + &line(r#"gpu="0",pod="b""#, 1024)
+        + &line(r#"gpu="2",GPU_I_ID="3""#, 1);
+    assert_eq!(crate::cluster::dcgm::used_memory(&page), [GIB, 2.0 * GIB]);
+}
+
+#[test]
+fn each_oom_kill_is_counted_once() {
+    let mut inventory = Inventory::default();
+    for (state, restarts) in
+        [("none", 0), ("state", 0), ("state", 0), ("lastState", 1), ("state", 1)]
+    {
+        let mut object = pod("p", json!({"containers": [gpus(1)]}));
+        object["status"] = json!({"containerStatuses": [{state: {"terminated": {"reason": "OOMKilled"}}, "restartCount": restarts}]});
+        inventory.apply(Utc::now(), Kind::Pod, &object);
+    }
+    assert_eq!(inventory.oom_kills["n"], 2);
+}

@@ -1,0 +1,128 @@
+//! How a pod serves its model, from vLLM's or TGI's arguments, or from annotations.
+
+use anteroom_config::policy::InventorySettings;
+
+use super::{CONTEXT, DEFAULT_UTILIZATION};
+use crate::pod::{Container, Pod};
+
+const ANNOTATION: &str = "anteroom.dev/";
+const MODEL_LABEL: &str = "model";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Serving {
+    /// Every name that the pod gives its model, the most deliberate first.
+    pub names: Vec<String>,
+    pub weight_bits: Option<u32>,
+    pub kv_bytes: Option<u32>,
+    pub tensor_parallel: Option<u32>,
+    pub pipeline_parallel: Option<u32>,
+    pub context: Option<u32>,
+    /// The part of a device's memory that the engine takes at start-up.
+    pub utilization: Option<f64>,
+}
+
+/// A container's command line as words, with `$(NAME)` filled in and `sh -c` scripts split.
+fn words(container: &Container) -> Vec<String> {
+    let fill = |word: &String| {
+        let variables =
+            container.env.iter().filter(|variable| variable.value.len() <= 256).take(64);
+        // Values that hold references themselves are left alone, or they could grow without end.
+        variables.filter(|variable| !variable.value.contains('$')).fold(
+            word.clone(),
+            |word, variable| {
+                ["$(N)", "${N}"].iter().fold(word, |word, form| {
+                    word.replace(&form.replace('N', &variable.name), &variable.value)
+                })
+            },
+        )
+    };
+    let all = container
+        .command
+        .iter()
+        .chain(&container.args)
+        .filter(|word| word.len() <= 1 << 16)
+        .map(fill);
+    all.flat_map(|word| shlex::split(&word).unwrap_or_else(|| vec![word.clone()])).collect()
+}
+
+fn bits_of(name: &str) -> Option<u32> {
+    let has = |parts: &[&str]| parts.iter().any(|part| name.to_ascii_lowercase().contains(part));
+    if has(&["awq", "gptq", "marlin", "exl2", "nf4", "fp4", "int4", "w4"]) {
+        Some(4)
+    } else if has(&["fp8", "int8", "eetq", "w8", "bitsandbytes"]) {
+        Some(8)
+    } else if has(&["float32", "fp32"]) {
+        Some(32)
+    } else {
+        None
+    }
+}
+
+/// vLLM reads `32k` as 32,000 and `32K` as 32,768.
+fn length(text: &str) -> Option<u32> {
+    let scaled = [("k", 1e3), ("K", 1024.0), ("m", 1e6), ("M", 1_048_576.0)]
+        .into_iter()
+        .find_map(|(suffix, scale)| Some((text.strip_suffix(suffix)?, scale)));
+    let (number, scale) = scaled.unwrap_or((text, 1.0));
+    Some((number.parse::<f64>().ok()? * scale) as u32).filter(|&length| length > 0)
+}
+
+impl Serving {
+    /// What it takes of a device that it shares: its whole budget, however small the model.
+    pub fn takes(&self, device: f64) -> f64 {
+        self.utilization.unwrap_or(DEFAULT_UTILIZATION) * device + CONTEXT
+    }
+
+    pub fn of(pod: &Pod, settings: &InventorySettings) -> Self {
+        let container = pod.gpu_container(settings);
+        let words = container.map(words).unwrap_or_default();
+        // The last flag wins. TGI also reads each from the variable of the same name.
+        let flag = |name: &str| {
+            let given = words.iter().enumerate().rev().find_map(|(at, word)| {
+                let (flag, value) = word
+                    .split_once('=')
+                    .map_or((word.as_str(), None), |(flag, value)| (flag, Some(value)));
+                let is_named =
+                    flag.starts_with('-') && flag.trim_start_matches('-').replace('_', "-") == name;
+                is_named.then(|| value.or(words.get(at + 1).map(String::as_str))).flatten()
+            });
+            let variable = || {
+                container?
+                    .env
+                    .iter()
+                    .find(|variable| variable.name == name.to_ascii_uppercase().replace('-', "_"))
+            };
+            given.or_else(|| Some(variable()?.value.as_str()))
+        };
+        let setting = |names: &[&str]| {
+            let annotated = pod.metadata.annotations.get(&format!("{ANNOTATION}{}", names[0]));
+            annotated.map(String::as_str).or_else(|| names.iter().find_map(|name| flag(name)))
+        };
+        let positional = words
+            .iter()
+            .skip_while(|word| *word != "serve")
+            .nth(1)
+            .or(words.first().filter(|_| container.is_some_and(|own| own.command.is_empty())));
+        let names = [
+            setting(&["model", "model-id"]),
+            positional.map(String::as_str).filter(|word| !word.starts_with('-')),
+            pod.metadata.labels.get(MODEL_LABEL).map(String::as_str),
+        ];
+        let ranks = |names: &[&str]| {
+            setting(names)?.parse().ok().filter(|ranks| (1..=4096).contains(ranks))
+        };
+        Self {
+            names: names.into_iter().flatten().map(str::to_owned).collect(),
+            weight_bits: setting(&["quantization", "q", "quantize"])
+                .and_then(bits_of)
+                .or_else(|| bits_of(setting(&["dtype"])?)),
+            kv_bytes: setting(&["kv-cache-dtype"]).and_then(bits_of).map(|bits| (bits / 8).max(1)),
+            tensor_parallel: ranks(&["tensor-parallel-size", "tp", "num-shard"]),
+            pipeline_parallel: ranks(&["pipeline-parallel-size", "pp"]),
+            context: setting(&["max-model-len", "max-total-tokens"]).and_then(length),
+            utilization: setting(&["gpu-memory-utilization", "cuda-memory-fraction"])
+                .and_then(|part| part.parse().ok())
+                .filter(|part| (0.01..=1.0).contains(part)),
+        }
+    }
+}
