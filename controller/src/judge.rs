@@ -1,5 +1,6 @@
 //! The verdict on a pod or a workload: every policy's rules and mutations, in their modes.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use anteroom_config::policy::{Mode, Model, Policy};
@@ -13,12 +14,8 @@ use crate::vram::{Estimate, Serving};
 use crate::{mutate, rules};
 
 pub const BUDGET_OVERRIDE: &str = "anteroom.dev/budget-override";
-const WORKLOADS: [(&str, &str); 4] = [
-    ("Deployment", "/spec/template"),
-    ("StatefulSet", "/spec/template"),
-    ("Job", "/spec/template"),
-    ("CronJob", "/spec/jobTemplate/spec/template"),
-];
+/// Where workloads keep their pod, a CronJob last.
+const TEMPLATES: [&str; 2] = ["/spec/template", "/spec/jobTemplate/spec/template"];
 
 /// GPUs promised to a pod that has been admitted and may not have been stored yet.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,7 +54,7 @@ pub struct Case<'a> {
     pub serving: Serving,
     pub model: Option<(&'a str, &'a Model)>,
     pub estimate: Option<Estimate>,
-    pub candidates: Vec<(&'a str, &'a Node)>,
+    candidates: OnceCell<Vec<(&'a str, &'a Node)>>,
     /// The tenants that have headroom set aside, and how many bytes.
     pub reserving: Vec<(&'a str, f64)>,
 }
@@ -71,11 +68,7 @@ impl<'a> Case<'a> {
         let estimate = model
             .and_then(|(_, model)| model.shape())
             .map(|shape| Estimate::new(shape, &serving, devices));
-        let candidates = if ask.units.is_empty() {
-            Vec::new()
-        } else {
-            world.inventory.candidates(pod, &ask.units)
-        };
+        let candidates = OnceCell::new();
         let reserving = policy
             .namespaces
             .iter()
@@ -101,6 +94,22 @@ impl<'a> Case<'a> {
         !self.ask.units.is_empty()
     }
 
+    /// The nodes that it could land on.
+    pub fn candidates(&self) -> &[(&'a str, &'a Node)] {
+        self.candidates.get_or_init(|| self.world.inventory.candidates(self.pod, &self.ask.units))
+    }
+
+    fn own_gpus(&self) -> f64 {
+        self.world
+            .inventory
+            .physical(&self.ask.units, self.candidates().iter().map(|candidate| candidate.1))
+            + self.ask.claimed_gpus
+    }
+
+    pub fn gpus(&self) -> f64 {
+        self.own_gpus() + self.ask.shared_claims.iter().map(|claim| claim.1).sum::<f64>()
+    }
+
     /// The GPUs that it adds to what is held: a claim that others use already is not among them.
     pub fn added_gpus(&self) -> f64 {
         let new = self
@@ -108,7 +117,7 @@ impl<'a> Case<'a> {
             .shared_claims
             .iter()
             .filter(|claim| self.world.inventory.tally.users_of(&claim.0) == 0.0);
-        self.ask.own_gpus + new.map(|claim| claim.1).sum::<f64>()
+        self.own_gpus() + new.map(|claim| claim.1).sum::<f64>()
     }
 
     /// Other pods' reservations that the inventory does not cover.
@@ -244,7 +253,7 @@ impl<'a> World<'a> {
                     rules::Outcome::Excused(remark) => verdict.remarks.push(remark),
                 }
             }
-            verdict.gpus = case.ask.gpus();
+            verdict.gpus = case.gpus();
             verdict.estimate = verdict.estimate.or(case.estimate);
             verdict.model = verdict.model.or(case.model.map(|(name, _)| name.to_owned()));
             let counting = rules::counting_rule(&case)
@@ -274,8 +283,10 @@ impl<'a> World<'a> {
 
 /// The pod that a workload would make, if `object` is one.
 pub fn pod_of(object: &Value, namespace: &str) -> Option<Value> {
-    let (kind, at) = WORKLOADS.into_iter().find(|(kind, _)| object["kind"] == *kind)?;
-    let mut pod = object.pointer(at).filter(|template| template.is_object())?.clone();
+    let templates = TEMPLATES.into_iter().filter_map(|at| object.pointer(at));
+    let mut pod =
+        templates.into_iter().find(|template| template["spec"]["containers"].is_array())?.clone();
+    let kind = object["kind"].as_str()?;
     let owner = json!({"kind": if kind == "CronJob" { "Job" } else { kind }, "name": object["metadata"]["name"].as_str().unwrap_or_default()});
     *mutate::place(&mut pod, &["metadata", "ownerReferences"]) = json!([owner]);
     *mutate::place(&mut pod, &["metadata", "namespace"]) = namespace.into();

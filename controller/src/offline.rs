@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use anteroom_config::policy::{GpuPolicy, InventorySettings, Mode};
+use anteroom_config::policy::{GpuPolicy, Mode};
 use anteroom_config::yaml;
 use anyhow::{anyhow, ensure};
 use serde_json::Value;
@@ -25,9 +25,14 @@ fn unpack(object: Value, place: &str, objects: &mut Vec<(String, Value)>) -> any
         // `helm install --dry-run` puts a few lines of its own before the manifests.
         header if header.get("STATUS").is_some() => Ok(()),
         object => {
+            let is_kind = |kind: &str| {
+                kind.starts_with(char::is_uppercase)
+                    && kind.chars().all(|c| c.is_ascii_alphanumeric())
+            };
             ensure!(
-                object["kind"].is_string(),
-                "{place}: this is not a Kubernetes object: it has no `kind`"
+                object["kind"].as_str().is_some_and(is_kind),
+                "{place}: `kind` is {}, not one such as Deployment",
+                object["kind"]
             );
             objects.push((place.to_owned(), object));
             Ok(())
@@ -52,11 +57,7 @@ pub fn review(
     ensure!(!objects.is_empty(), "there is no manifest to review");
     let policies: BTreeMap<_, _> =
         policies.into_iter().map(|policy| (policy.metadata.name, policy.spec)).collect();
-    let settings = policies
-        .values()
-        .map(|policy| &policy.inventory)
-        .find(|own| **own != InventorySettings::default());
-    let mut inventory = Inventory::new(settings.cloned().unwrap_or_default());
+    let mut inventory = Inventory::new(Inventory::settings_of(&policies));
     for (_, object) in &mut objects {
         if object["metadata"]["namespace"].as_str().is_none_or(str::is_empty) {
             *place(object, &["metadata", "namespace"]) = namespace.into();

@@ -35,34 +35,38 @@ pub fn avoid<'a>(pod: &mut Value, nodes: impl Iterator<Item = &'a str>) {
     });
 }
 
-/// Steers a pod to the nodes that qualify under one of [`RULES`], if some do and some do not.
+/// Steers a pod if one of [`RULES`] rules out some of its candidates, to those that the enforced
+/// rules all allow too. Nodes with room come first, and each pod of a burst gets other ones.
 pub fn by_rule<const RULE: usize>(case: &Case, pod: &mut Value) -> Option<String> {
-    let mut good = RULES[RULE]
-        .sift(case, &case.candidates)
-        .filter(|good| !good.is_empty() && good.len() < case.candidates.len())?;
-    let message =
-        format!("steered to the {} of {} nodes that qualify", good.len(), case.candidates.len());
-    if good.iter().all(|(_, node)| node.labels.contains_key(HOSTNAME)) {
-        let has_room = |node: &Node| {
-            case.ask.units.iter().all(|(resource, units)| node.free_units(resource) >= *units)
-        };
-        if good.len() > MOST_NODES {
-            // Those with room first, and a different choice of them for each pod of a burst.
-            let turn = case.world.now.timestamp_subsec_nanos() as usize % good.len();
-            good.rotate_left(turn);
-            good.sort_by_cached_key(|(_, node)| !has_room(node));
-        }
-        let hosts =
-            good.iter().take(MOST_NODES).filter_map(|(_, node)| node.labels.get(HOSTNAME).cloned());
-        require(pod, "matchExpressions", &Requirement::new(HOSTNAME, "In", hosts));
-    } else {
-        avoid(
-            pod,
-            case.candidates
-                .iter()
-                .map(|(name, _)| *name)
-                .filter(|name| good.binary_search_by_key(name, |good| good.0).is_err()),
-        );
+    let own = &RULES[RULE];
+    if !own.applies(case) || case.candidates().iter().all(|(_, node)| (own.qualifies)(case, node)) {
+        return None;
     }
-    Some(message)
+    let rules: Vec<_> = RULES
+        .iter()
+        .filter(|rule| rule.name == own.name || (rule.applies(case) && rule.is_enforced(case)))
+        .collect();
+    let qualifies = |node: &Node| rules.iter().all(|rule| (rule.qualifies)(case, node));
+    let has_room = |node: &Node| {
+        case.ask.units.iter().all(|(resource, units)| node.free_units(resource) >= *units)
+    };
+    let all = case.candidates();
+    let (before, after) =
+        all.split_at(case.world.now.timestamp_subsec_nanos() as usize % all.len());
+    let (mut roomy, mut full) = (Vec::new(), Vec::new());
+    for &(_, node) in after.iter().chain(before).filter(|(_, node)| qualifies(node)) {
+        if has_room(node) { &mut roomy } else { &mut full }.push(node.hostname.as_str());
+        if roomy.len() == MOST_NODES {
+            break;
+        }
+    }
+    let mut hosts: Vec<String> =
+        roomy.into_iter().chain(full).take(MOST_NODES).map(str::to_owned).collect();
+    hosts.sort();
+    if hosts.first()?.is_empty() {
+        avoid(pod, all.iter().filter(|(_, node)| !qualifies(node)).map(|(name, _)| *name));
+    } else {
+        require(pod, "matchExpressions", &Requirement::new(HOSTNAME, "In", hosts));
+    }
+    Some("steered to nodes that qualify".to_owned())
 }

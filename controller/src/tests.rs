@@ -77,9 +77,13 @@ fn a_pod_s_gpus_are_its_effective_request() {
         ),
     ];
     for (init, containers, expected) in cases {
-        let pod = Pod::read(&pod("p", json!({"initContainers": init, "containers": containers})))
-            .unwrap();
-        assert_eq!(Inventory::default().ask(&pod).gpus(), expected, "{init} {containers}");
+        let mut inventory = Inventory::default();
+        inventory.apply(
+            Utc::now(),
+            Kind::Pod,
+            &pod("p", json!({"initContainers": init, "containers": containers})),
+        );
+        assert_eq!(inventory.tally.in_namespace("n"), expected, "{init} {containers}");
     }
 }
 

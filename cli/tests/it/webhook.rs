@@ -343,22 +343,9 @@ async fn bad_reviews_get_an_error_and_a_stale_inventory_fails_as_chosen() {
     hook.policy(quota("a", true)).await;
     let open = json!({"apiVersion": "anteroom.dev/v1alpha1", "kind": "GpuPolicy", "metadata": {"name": "q"}, "spec": merged(quota("b", false), json!({"mode": "Enforce", "mutations": {"defaultMemoryLimit": 1024}}))});
     hook.cluster.kubectl("apply -f -", open).unwrap();
-    let mut command = anteroom(&[
-        "controller",
-        "--namespace",
-        "anteroom",
-        "--webhook-listen",
-        "127.0.0.1:0",
-        "--admin-listen",
-        "127.0.0.1:0",
-    ]);
-    let supplied = Process::start(
-        command
-            .arg("--tls-cert")
-            .arg(&cert)
-            .arg("--tls-key")
-            .arg(key)
-            .env("KUBECONFIG", &hook.cluster.kubeconfig),
+    let supplied = controller(
+        &hook.cluster,
+        &["--tls-cert", cert.to_str().unwrap(), "--tls-key", key.to_str().unwrap()],
     );
     let url = format!(
         "https://{}/validate?timeout=10s",
@@ -371,13 +358,10 @@ async fn bad_reviews_get_an_error_and_a_stale_inventory_fails_as_chosen() {
             .await
             .status();
     assert_eq!(status, 400);
-    assert!(
-        http.post(&url)
-            .body(vec![b' '; 8 << 20])
-            .send()
-            .await
-            .map_or(true, |reply| reply.status() == 413)
-    );
+    // The connection may be closed before the client has sent it all and can read the answer.
+    let oversized =
+        trusting(&cert).build().unwrap().post(&url).body(vec![b' '; 8 << 20]).send().await;
+    assert!(oversized.map_or(true, |reply| reply.status() == 413));
 
     // K5, asked directly, since this API server would drop the fields itself.
     let future = gpu_pod(1, json!({"spec": {"future": 1, "containers": {"future": [2]}}}));

@@ -4,7 +4,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anteroom_config::policy::InventorySettings;
 use chrono::Utc;
 use foldhash::HashSet;
 use futures_util::StreamExt;
@@ -79,12 +78,7 @@ pub async fn follow(
 pub async fn keep_inventory(controller: Arc<Controller>) {
     let settings = || {
         let view = controller.view.read();
-        let own = view
-            .policies
-            .values()
-            .map(|policy| &policy.inventory)
-            .find(|own| **own != InventorySettings::default());
-        (!view.awaited.contains(policies::AWAITED)).then(|| own.cloned().unwrap_or_default())
+        (!view.awaited.contains(policies::AWAITED)).then(|| Inventory::settings_of(&view.policies))
     };
     let (mut current, mut watches) = (None, JoinSet::new());
     loop {

@@ -7,7 +7,7 @@ mod tally;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use anteroom_config::policy::InventorySettings;
+use anteroom_config::policy::{InventorySettings, Policy};
 use chrono::{DateTime, TimeDelta, Utc};
 use foldhash::{HashMap, HashSet};
 use serde_json::Value;
@@ -59,19 +59,13 @@ impl Kind {
 #[derive(Clone, Debug, Default)]
 pub struct Ask {
     pub units: BTreeMap<String, f64>,
-    /// Physical GPUs, apart from `shared_claims`.
-    pub own_gpus: f64,
+    /// Physical GPUs in claims made from templates.
+    pub claimed_gpus: f64,
     /// Named claims, which count once however many pods use them.
     pub shared_claims: Vec<(String, f64)>,
     pub classes: Vec<String>,
     /// Claims and templates that do not exist yet.
     pub missing: Vec<String>,
-}
-
-impl Ask {
-    pub fn gpus(&self) -> f64 {
-        self.own_gpus + self.shared_claims.iter().map(|claim| claim.1).sum::<f64>()
-    }
 }
 
 /// A pod that holds GPUs, or is waiting for them.
@@ -112,6 +106,12 @@ pub struct Inventory {
 }
 
 impl Inventory {
+    /// Those of the first policy that has any.
+    pub fn settings_of(policies: &BTreeMap<String, Policy>) -> InventorySettings {
+        let mut all = policies.values().map(|policy| &policy.inventory);
+        all.find(|own| **own != InventorySettings::default()).cloned().unwrap_or_default()
+    }
+
     pub fn new(settings: InventorySettings) -> Self {
         Self { settings, ..Self::default() }
     }
@@ -234,7 +234,8 @@ impl Inventory {
             let has = |(resource, units): (&String, &f64)| {
                 node.offers.get(resource).is_some_and(|offer| offer.units >= *units)
             };
-            node.exists
+            constraints.may_allow(&node.hostname)
+                && node.exists
                 && (is_bound || !node.is_cordoned)
                 && units.iter().all(has)
                 && constraints.allow(name, &node.labels, &node.taints)
@@ -251,35 +252,37 @@ impl Inventory {
         }
     }
 
-    /// A unit is a different part of a GPU on different nodes, so until a pod is bound it counts
-    /// as the most that it could get.
     pub fn ask(&self, pod: &Pod) -> Ask {
         let mut ask = Ask { units: pod.gpu_units(&self.settings), ..Ask::default() };
-        if !ask.units.is_empty() {
-            let candidates = self.candidates(pod, &ask.units);
-            ask.own_gpus =
-                self.physical(&ask.units, candidates.iter().map(|candidate| candidate.1));
-        }
         self.add_claims(&mut ask, &pod.metadata.namespace, &pod.spec);
         ask
     }
 
-    fn physical<'a>(
+    /// The physical GPUs in so many units. A unit is a different part of a GPU on different nodes,
+    /// and counts as the most that it is on any of `nodes`.
+    pub fn physical<'a>(
         &self,
         units: &BTreeMap<String, f64>,
         nodes: impl Iterator<Item = &'a Node> + Clone,
     ) -> f64 {
         let each = |resource: &String| {
-            let offered = nodes
+            let whole = crate::pod::demand::fraction(resource, &self.settings)?;
+            let mut offered = nodes
                 .clone()
                 .filter_map(|node| node.offers.get(resource))
-                .map(|offer| offer.fraction)
-                .reduce(f64::max);
-            offered
-                .or_else(|| crate::pod::demand::fraction(resource, &self.settings))
-                .unwrap_or(0.0)
+                .map(|offer| offer.fraction);
+            let most = offered.try_fold(None, |most: Option<f64>, part| {
+                (part < whole).then_some(Some(most.map_or(part, |most| most.max(part))))
+            });
+            Some(most.flatten().unwrap_or(whole))
         };
-        units.iter().map(|(resource, units)| units * each(resource)).sum()
+        units.iter().filter_map(|(resource, units)| Some(units * each(resource)?)).sum()
+    }
+
+    /// What a pod holds apart from named claims.
+    fn own_gpus(&self, pod: &Pod, ask: &Ask) -> f64 {
+        let candidates = self.candidates(pod, &ask.units);
+        self.physical(&ask.units, candidates.iter().map(|candidate| candidate.1)) + ask.claimed_gpus
     }
 
     fn add_claims(&self, ask: &mut Ask, namespace: &str, spec: &Spec) {
@@ -302,7 +305,7 @@ impl Inventory {
                 *ask.units.entry(DRA.to_owned()).or_default() += claim.devices;
                 match kind {
                     Kind::Claim => ask.shared_claims.push((key.1, claim.gpus)),
-                    _ => ask.own_gpus += claim.gpus,
+                    _ => ask.claimed_gpus += claim.gpus,
                 }
             }
         }
@@ -339,8 +342,8 @@ impl Inventory {
             namespace: meta.namespace.clone(),
             priority: pod.spec.priority,
             serving: Serving::of(&pod, &self.settings),
+            own_gpus: self.own_gpus(&pod, &ask),
             units: ask.units,
-            own_gpus: ask.own_gpus,
             shared_claims: ask.shared_claims,
             is_terminating: meta.deletion_timestamp.is_some(),
             since: since.and_then(|time| time.parse().ok()).unwrap_or(now),
@@ -354,10 +357,10 @@ impl Inventory {
 
     fn recount(&mut self, holder: Arc<Holder>) {
         let mut holder = Arc::unwrap_or_clone(holder);
-        match holder.unsettled.as_ref().map(|pod| self.ask(pod)) {
-            Some(ask) => {
-                (holder.units, holder.own_gpus, holder.shared_claims) =
-                    (ask.units, ask.own_gpus, ask.shared_claims)
+        match holder.unsettled.as_ref().map(|pod| (pod, self.ask(pod))) {
+            Some((pod, ask)) => {
+                holder.own_gpus = self.own_gpus(pod, &ask);
+                (holder.units, holder.shared_claims) = (ask.units, ask.shared_claims);
             }
             None => {
                 holder.own_gpus = self.physical(

@@ -30,6 +30,8 @@ pub struct Node {
     /// False for a name that pods are bound to but no Node has.
     pub exists: bool,
     pub labels: Labels,
+    /// Its [`HOSTNAME`] label, or nothing.
+    pub hostname: String,
     pub taints: Vec<Taint>,
     pub is_cordoned: bool,
     pub product: String,
@@ -145,6 +147,7 @@ impl Node {
         self.is_reset = marked(RESET_MARKER).is_some_and(|value| value != "false");
         self.taints = Vec::deserialize(&json["spec"]["taints"]).unwrap_or_default();
         self.is_cordoned = json["spec"]["unschedulable"] == true;
+        self.hostname = labels.get(HOSTNAME).cloned().unwrap_or_default();
         (self.labels, self.exists) = (labels, true);
     }
 

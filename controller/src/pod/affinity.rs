@@ -1,8 +1,10 @@
 //! Whether a pod's selector, affinity and tolerations let it land on a node.
 
+use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 
 use super::{Labels, Pod};
+use crate::inventory::node::HOSTNAME;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -74,11 +76,29 @@ impl Toleration {
 pub struct Constraints<'a> {
     pod: &'a Pod,
     terms: Vec<Term>,
+    /// The only hosts that the terms allow, if each of them lists some.
+    hosts: Option<HashSet<String>>,
 }
 
 impl<'a> Constraints<'a> {
     pub fn of(pod: &'a Pod) -> Self {
-        Self { pod, terms: pod.required_terms() }
+        let terms = pod.required_terms();
+        let listed = |term: &Term| {
+            term.match_expressions
+                .iter()
+                .find(|wanted| wanted.key == HOSTNAME && wanted.operator == "In")
+                .map(|wanted| wanted.values.clone())
+        };
+        let lists: Option<Vec<_>> = terms.iter().map(listed).collect();
+        let hosts = lists
+            .filter(|lists| !lists.is_empty() && pod.spec.node_name.is_empty())
+            .map(|lists| lists.into_iter().flatten().collect());
+        Self { pod, terms, hosts }
+    }
+
+    /// A quick first test, which rules out most nodes for a pod that has been steered.
+    pub fn may_allow(&self, hostname: &str) -> bool {
+        self.hosts.as_ref().is_none_or(|hosts| hosts.contains(hostname))
     }
 
     pub fn allow(&self, name: &str, labels: &Labels, taints: &[Taint]) -> bool {

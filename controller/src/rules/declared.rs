@@ -39,7 +39,7 @@ pub fn gpus_per_pod(case: &Case) -> Option<Outcome> {
     let exceptions =
         case.policy.namespace(case.namespace).max_gpus_per_pod.into_iter().chain(by_owner);
     let (asked, limit) =
-        (case.ask.gpus(), exceptions.reduce(f64::max).or(case.policy.max_gpus_per_pod)?);
+        (case.gpus(), exceptions.reduce(f64::max).or(case.policy.max_gpus_per_pod)?);
     (asked > limit + SLACK).then(|| {
         Outcome::Broken(format!(
             "it asks for {} GPUs and the limit for one pod is {limit}; ask for {limit} or fewer",

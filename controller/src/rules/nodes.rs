@@ -15,7 +15,7 @@ use crate::pod::demand::{MIG_PREFIX, NVIDIA_GPU};
 pub struct NodeRule {
     pub name: &'static str,
     is_on: fn(&Case) -> bool,
-    qualifies: fn(&Case, &Node) -> bool,
+    pub qualifies: fn(&Case, &Node) -> bool,
     /// Why none of these nodes does.
     explain: fn(&Case, &[(&str, &Node)]) -> String,
 }
@@ -42,37 +42,38 @@ pub const RULES: [NodeRule; 3] = [
 ];
 
 impl NodeRule {
-    /// Those of `nodes` that qualify, if the rule is on and can be judged.
-    pub fn sift<'a>(
-        &self,
-        case: &Case,
-        nodes: &[(&'a str, &'a Node)],
-    ) -> Option<Vec<(&'a str, &'a Node)>> {
-        // Sizes stay true for longer than occupancy does.
-        let is_known = !nodes.is_empty() && (case.world.is_live || self.name == RULES[0].name);
-        (is_known && (self.is_on)(case)).then(|| {
-            nodes.iter().copied().filter(|(_, node)| (self.qualifies)(case, node)).collect()
-        })
+    /// Whether it is on and can be judged. Sizes stay true for longer than occupancy does.
+    pub fn applies(&self, case: &Case) -> bool {
+        (case.world.is_live || self.name == RULES[0].name)
+            && (self.is_on)(case)
+            && !case.candidates().is_empty()
+    }
+
+    pub fn is_enforced(&self, case: &Case) -> bool {
+        case.policy.mode_for(case.namespace, self.name) == Mode::Enforce
     }
 }
 
 /// Each rule judges the nodes that the enforced ones before it have left.
 pub fn judge(case: &Case, rules: &[NodeRule]) -> Vec<(&'static str, Outcome)> {
-    let (mut left, mut outcomes) = (case.candidates.clone(), Vec::new());
+    let (mut passed, mut outcomes) = (Vec::<&NodeRule>::new(), Vec::new());
     for rule in rules.iter().filter(|rule| (rule.is_on)(case)) {
-        match rule.sift(case, &left) {
-            None if case.world.is_live => {}
-            None => outcomes.push((
+        if !rule.applies(case) {
+            let why = "it needs a current view of the nodes".to_owned();
+            outcomes.extend((!case.world.is_live).then_some((rule.name, Outcome::Unjudged(why))));
+            continue;
+        }
+        let left = case
+            .candidates()
+            .iter()
+            .filter(|(_, node)| passed.iter().all(|earlier| (earlier.qualifies)(case, node)));
+        if !left.clone().any(|(_, node)| (rule.qualifies)(case, node)) {
+            outcomes.push((
                 rule.name,
-                Outcome::Unjudged("it needs a current view of the nodes".to_owned()),
-            )),
-            Some(none) if none.is_empty() => {
-                outcomes.push((rule.name, Outcome::Broken((rule.explain)(case, &left))))
-            }
-            Some(some) if case.policy.mode_for(case.namespace, rule.name) == Mode::Enforce => {
-                left = some
-            }
-            Some(_) => {}
+                Outcome::Broken((rule.explain)(case, &left.copied().collect::<Vec<_>>())),
+            ));
+        } else if rule.is_enforced(case) {
+            passed.push(rule);
         }
     }
     outcomes
@@ -105,7 +106,7 @@ fn explain_fit(case: &Case, nodes: &[(&str, &Node)]) -> String {
 pub fn smallest_slice(case: &Case) -> Option<String> {
     let is_one_whole = case.ask.units.len() == 1
         && case.ask.units.get(NVIDIA_GPU) == Some(&1.0)
-        && case.ask.gpus() >= 1.0;
+        && case.gpus() >= 1.0;
     let needed =
         case.estimate.filter(|estimate| is_one_whole && estimate.ranks == 1)?.least_device();
     // One name can mean different hardware, so the least memory that it has anywhere counts.
@@ -142,14 +143,14 @@ fn guards_headroom(case: &Case) -> bool {
 
 /// What the pod would break on the node's shared devices, with the bytes then used of how many.
 /// It gets one of the least shared, and cannot choose which.
-fn crowding<'a>(case: &Case<'a>, node: &'a Node) -> Option<(Crowding<'a>, f64, f64)> {
+fn crowding<'a>(case: &'a Case, node: &'a Node) -> Option<(Crowding<'a>, f64, f64)> {
     let (resource, offer) =
         case.ask.units.keys().find_map(|name| {
             Some((name, node.offers.get(name).filter(|offer| offer.shares > 1.0)?))
         })?;
     let (memory, devices) = (offer.memory.unwrap_or(f64::MAX), node.devices(resource));
     let fewest = devices.iter().map(|device| device.residents.len()).min()?;
-    let on = |device: &Device<'a>| {
+    let on = |device: &Device| {
         let used = device.used + offer.memory.map_or(0.0, |memory| case.serving.takes(memory));
         Some((crowding_on(case, device, used, memory)?, used, memory))
     };
@@ -157,8 +158,8 @@ fn crowding<'a>(case: &Case<'a>, node: &'a Node) -> Option<(Crowding<'a>, f64, f
 }
 
 fn crowding_on<'a>(
-    case: &Case<'a>,
-    device: &Device<'a>,
+    case: &'a Case,
+    device: &Device,
     used: f64,
     memory: f64,
 ) -> Option<Crowding<'a>> {

@@ -24,6 +24,12 @@ pub fn gpu_pod(gpus: u32, patch: Value) -> Value {
     )
 }
 
+pub fn controller(cluster: &Cluster, flags: &[&str]) -> Process {
+    let mut command = anteroom(&["controller", "--namespace", "anteroom"]);
+    command.args(["--webhook-listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]);
+    Process::start(command.args(flags).env("KUBECONFIG", &cluster.kubeconfig))
+}
+
 /// Plays the Service: each connection goes to the next replica that takes it.
 async fn balance(listener: TcpListener, replicas: Vec<String>) {
     for turn in 0.. {
@@ -78,17 +84,7 @@ impl Webhook {
         }
         let (mut controllers, mut addresses, mut admin) = (Vec::new(), Vec::new(), String::new());
         for _ in 0..replicas {
-            let mut command = anteroom(&[
-                "controller",
-                "--namespace",
-                "anteroom",
-                "--webhook-listen",
-                "127.0.0.1:0",
-                "--admin-listen",
-                "127.0.0.1:0",
-            ]);
-            let process =
-                Process::start(command.args(flags).env("KUBECONFIG", &cluster.kubeconfig));
+            let process = controller(&cluster, flags);
             let ready = process.ready().await;
             addresses.push(ready["listen"].as_str().unwrap().to_owned());
             admin = format!("http://{}", ready["admin"].as_str().unwrap());
