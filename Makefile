@@ -12,7 +12,7 @@ test: build-tools
 	cargo test --locked --workspace -- --test-threads 6
 
 e2e: build-tools
-	@scripts/need python3=python3-venv
+	@scripts/need python3=python3-venv redis-cli=redis-tools
 	@scripts/rig python llama model valkey kubernetes
 	cargo test --locked --workspace --test it -- --ignored --test-threads 1
 	.rigs/python/bin/pytest e2e

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import anthropic
 import openai
 import pytest
+
 from conftest import free_port, running, wait_for
 
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
