@@ -83,7 +83,8 @@ pub async fn loop_clients(gateways: &[Gateway]) {
             let request = gateways[number % gateways.len()]
                 .post("a", CHAT, &chat())
                 .header("x-anteroom-class", "batch");
-            assert_eq!(request.send().await.unwrap().status(), 200);
+            let reply = request.send().await.unwrap();
+            assert_eq!(reply.status(), 200, "{:?}", reply.text().await);
         }
     };
     join_all((0..200).map(client)).await;
