@@ -8,11 +8,13 @@ from typing import Any
 import gguf
 import ml_dtypes  # noqa: F401  (teaches numpy the checkpoint's bfloat16)
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# By name, since not every mirror of the hub can list a repository.
+FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
 
 
 def describe(writer: gguf.GGUFWriter, shape: dict[str, Any]) -> None:
@@ -50,9 +52,8 @@ def pair_rotary_rows(weights: NDArray[np.float32], head_size: int) -> NDArray[np
 
 def main(folder: Path) -> None:
     source = folder / "source"
-    snapshot_download(
-        REPOSITORY, local_dir=source, allow_patterns=["*config.json", "tokenizer.json", "model.*"]
-    )
+    for file in FILES:
+        hf_hub_download(REPOSITORY, file, local_dir=source)
     shape = json.loads((source / "config.json").read_text(encoding="utf-8"))
     writer = gguf.GGUFWriter(folder / "smol.gguf", "llama")
     describe(writer, shape)
