@@ -61,9 +61,9 @@ impl Histogram {
         None
     }
 
-    /// Upper bounds one doubling apart with their counts, for Prometheus.
+    /// Upper bounds half a doubling apart with their counts, for Prometheus.
     pub fn coarse(&self) -> Vec<(Seconds, u64)> {
-        let step = BUCKETS_PER_DOUBLING as usize;
+        let step = BUCKETS_PER_DOUBLING as usize / 2;
         (0..BUCKETS)
             .step_by(step)
             .map(|last| {

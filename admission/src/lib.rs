@@ -4,6 +4,8 @@
 //! simulator) reports what happened and when, collects the resulting [`Event`]s, and calls
 //! [`Admission::tick`] at [`Admission::next_wake`]. Time must not go backwards.
 //!
+//! [`scaling`] decides in the same way how many replicas a pool needs.
+//!
 //! What always holds between calls:
 //! - Every live [`Ticket`] is in exactly one queue or on exactly one backend.
 //! - A ticket ends once: in an [`Event::Refuse`], or in [`Admission::finish`].
@@ -25,6 +27,7 @@ mod refusal;
 mod registry;
 mod replicas;
 mod request;
+pub mod scaling;
 mod signals;
 
 pub use self::core::{Admission, Ids, TenantState};

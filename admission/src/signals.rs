@@ -38,6 +38,8 @@ pub struct ClassSignals {
     pub queue_depth: u64,
     pub waiting_tokens: f64,
     pub waiting_work: f64,
+    /// The part of that work which is retries.
+    pub waiting_retry_work: f64,
     /// Requests waiting for their own key's or tenant's cap. No other figure counts them.
     pub held: u64,
     #[serde(flatten)]
@@ -61,6 +63,9 @@ pub struct Totals {
     /// Streams only. The first counts the wait in the queue; the second is each request's mean.
     pub ttft: Histogram,
     pub inter_token: Histogram,
+    /// Those of each that were over a configured objective, which buckets cannot tell exactly.
+    pub ttft_misses: u64,
+    pub inter_token_misses: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -77,6 +82,16 @@ pub struct BackendSignals {
 }
 
 impl Totals {
+    pub(crate) fn first_token(&mut self, after: Seconds, objective: Option<Seconds>) {
+        self.ttft.record(after);
+        self.ttft_misses += u64::from(objective.is_some_and(|most| after > most));
+    }
+
+    pub(crate) fn stream_ended(&mut self, gap: Seconds, objective: Option<Seconds>) {
+        self.inter_token.record(gap);
+        self.inter_token_misses += u64::from(objective.is_some_and(|most| gap > most));
+    }
+
     pub(crate) fn dispatched(&mut self, work: f64, is_retry: bool) {
         self.dispatched_requests += 1;
         self.dispatched_work += work;

@@ -1,10 +1,12 @@
 use std::path::PathBuf;
 
+use anteroom_config::autoscaler::{Autoscaler, InferenceAutoscaler};
 use anteroom_config::policy::GpuPolicy;
+use anteroom_config::resource::{Spec, read_each};
 use anteroom_config::{Host, yaml};
 use anyhow::Context;
 
-/// Validate a gateway configuration or a GpuPolicy: every mistake, with its line and field
+/// Validate a gateway configuration, GpuPolicy or InferenceAutoscaler: every mistake, with its line and field
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  anteroom check anteroom.yaml")]
 pub struct Args {
@@ -18,10 +20,17 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         ["apiVersion", "kind"].iter().any(|field| document.to_json().get(field).is_some())
     };
     if yaml::documents(&text).is_ok_and(|documents| documents.first().is_some_and(is_resource)) {
-        return crate::say(format!(
-            "{name}: ok (policies: {})",
-            GpuPolicy::parse_all(&text, &args.file)?.len()
-        ));
+        let kinds = read_each(&text, &args.file, |document| {
+            match document.to_json()["kind"] == Autoscaler::KIND {
+                true => InferenceAutoscaler::read(document).map(|_| "autoscalers"),
+                false => GpuPolicy::read(document).map(|_| "policies"),
+            }
+        })?;
+        let counts = ["policies", "autoscalers"].into_iter().filter_map(|kind| {
+            let count = kinds.iter().filter(|&&found| found == kind).count();
+            (count > 0).then(|| format!("{kind}: {count}"))
+        });
+        return crate::say(format!("{name}: ok ({})", counts.collect::<Vec<_>>().join(", ")));
     }
     let config = anteroom_config::parse(&text, &args.file, &Host)?;
     anteroom_gateway::verify(&config).with_context(|| name.to_string())?;

@@ -2,10 +2,10 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anteroom_config::{Digest, Span};
-use anteroom_controller::Options;
+use anteroom_controller::{Options, OwnGateways};
 use anyhow::ensure;
 
-/// Run the GPU admission webhook; honours KUBECONFIG
+/// Run the GPU admission webhook and the autoscaler; honours KUBECONFIG
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  anteroom controller --namespace anteroom --webhook-listen 0.0.0.0:8443 --admin-listen 0.0.0.0:9090"
@@ -17,10 +17,10 @@ pub struct Args {
     /// Serves /validate and /mutate over TLS
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8443")]
     webhook_listen: SocketAddr,
-    /// Serves health, metrics, /inventory and /denials
+    /// Serves health, metrics and the dashboard
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9091")]
     admin_listen: SocketAddr,
-    /// The token for /inventory and /denials, which off loopback are closed without one
+    /// The token for the admin port's data, which off loopback is closed without one
     #[arg(long, value_name = "FILE")]
     admin_token_file: Option<PathBuf>,
     /// Serve this PEM certificate, reloaded as it changes, in place of its own
@@ -38,25 +38,31 @@ pub struct Args {
     /// How often it replaces its own certificate
     #[arg(long, value_name = "TIME", default_value = "30d")]
     certificate_rotation: Span,
+    /// The labels of the gateways in its namespace, for autoscalers that name none. They are sent
+    /// the admin token
+    #[arg(long, value_name = "LABELS")]
+    gateway_selector: Option<String>,
+    /// Those gateways' admin port
+    #[arg(long, value_name = "PORT", default_value_t = 9090)]
+    gateway_port: u16,
 }
 
 #[tokio::main]
 pub async fn run(args: Args) -> anyhow::Result<()> {
     crate::start_logging(tracing::Level::INFO);
     let token = args.admin_token_file.as_deref().map(crate::read_text).transpose()?;
-    ensure!(
-        token.as_ref().is_none_or(|token| !token.trim().is_empty()),
-        "--admin-token-file is empty"
-    );
+    let token = token.map(|token| token.trim().to_owned());
+    ensure!(token.as_deref() != Some(""), "--admin-token-file is empty");
     anteroom_controller::run(Options {
         namespace: args.namespace,
         webhook_listen: args.webhook_listen,
         admin_listen: args.admin_listen,
-        admin_token: token.map(|token| Digest::of(token.trim().as_bytes())),
+        admin_token: token.as_ref().map(|token| Digest::of(token.as_bytes())),
         tls: args.tls_cert.zip(args.tls_key),
         service: args.service,
         webhook_configuration: args.webhook_configuration,
         rotation: args.certificate_rotation.0,
+        gateways: args.gateway_selector.map(|selector| OwnGateways { selector, port: args.gateway_port, token }),
     })
     .await
 }

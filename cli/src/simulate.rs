@@ -2,6 +2,7 @@ use std::path::{Path, PathBuf};
 
 use anteroom_config::{Config, Objectives, Span};
 use anteroom_loadtest::report;
+use anteroom_loadtest::scaling::Study;
 use anteroom_loadtest::sim::{self, Setup, World};
 use anteroom_loadtest::suite::{self, EXPERIMENTS, Effort, Suite};
 use anteroom_loadtest::traffic::Kind;
@@ -31,13 +32,20 @@ pub struct Args {
     no_gateway: bool,
     /// Run the experiments that pacing is judged by, all or those named. It takes three traces
     /// (conversation, code, shared prefixes) or generates them, and ignores other flags
-    #[arg(long, value_name = "NAME", num_args = 0.., value_delimiter = ',', value_parser = EXPERIMENTS.map(|experiment| experiment.0))]
+    #[arg(long, group = "study", value_name = "NAME", num_args = 0.., value_delimiter = ',', value_parser = EXPERIMENTS.map(|experiment| experiment.0))]
     suite: Option<Vec<String>>,
-    /// With --suite, use 3 seeds, shorter runs and fewer caps
-    #[arg(long, requires = "suite")]
+    /// Compare the autoscaler with a fixed fleet and with HPAs, on each trace at its recorded
+    /// timing and on a ramp. It ignores other flags
+    #[arg(long, group = "study")]
+    autoscale: bool,
+    /// With --autoscale, how long a pod takes to start
+    #[arg(long, value_name = "TIME", default_value = "100s", requires = "autoscale")]
+    startup: Span,
+    /// With --suite, use 3 seeds, shorter runs and fewer caps; with --autoscale, fewer targets
+    #[arg(long, requires = "study")]
     quick: bool,
-    /// With --suite, also write a plot of goodput against the fixed cap as SVG
-    #[arg(long, value_name = "FILE", requires = "suite")]
+    /// Also write a plot as SVG: of goodput against the fixed cap, or of replicas on the ramp
+    #[arg(long, value_name = "FILE", requires = "study")]
     plot: Option<PathBuf>,
     #[command(flatten)]
     replay: Replay,
@@ -46,6 +54,9 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     if let Some(names) = &args.suite {
         return run_suite(args, names);
+    }
+    if args.autoscale {
+        return run_autoscaling(args);
     }
     let replay = &args.replay;
     let mut config = configuration(args)?;
@@ -137,7 +148,19 @@ fn run_suite(args: &Args, names: &[String]) -> anyhow::Result<()> {
     }
     bar.finish_and_clear();
     crate::say(report::table(&suite::rows(&findings)))?;
-    args.plot.iter().try_for_each(|path| {
-        std::fs::write(path, suite.plot()).with_context(|| path.display().to_string())
-    })
+    write_plot(args, || suite.plot())
+}
+
+fn run_autoscaling(args: &Args) -> anyhow::Result<()> {
+    let study = Study::new(&args.replay.traces()?, args.startup.seconds(), args.quick)?;
+    let bar = progress_bar(study.runs() as u64, "autoscaling".to_owned());
+    let results = study.run(|| bar.inc(1));
+    bar.finish_and_clear();
+    crate::say(format!("Simulated engines.\n\n{}", results.tables()))?;
+    write_plot(args, || results.plot())
+}
+
+fn write_plot(args: &Args, plot: impl Fn() -> String) -> anyhow::Result<()> {
+    let write = |path: &PathBuf| std::fs::write(path, plot()).with_context(|| path.display().to_string());
+    args.plot.iter().try_for_each(write)
 }

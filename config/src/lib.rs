@@ -1,6 +1,7 @@
 //! Typed, validated configuration. Loading returns either a value that every other crate may
 //! trust, or every mistake with its line and field.
 
+pub mod autoscaler;
 pub mod exposition;
 mod gateway;
 mod load;
@@ -8,6 +9,7 @@ pub mod policy;
 mod pool;
 mod problem;
 mod redis;
+pub mod resource;
 mod secret;
 mod tenant;
 mod units;

@@ -85,3 +85,9 @@ fn the_gateway_s_schema_and_manual_are_current() {
 fn the_policy_s_manual_is_current() {
     expect_table("docs/gpu-policy.md", &schemars::schema_for!(crate::policy::Policy).to_value());
 }
+
+#[test]
+fn the_autoscaler_s_manual_is_current() {
+    let schema = schemars::schema_for!(crate::autoscaler::Autoscaler).to_value();
+    expect_table("docs/autoscaling.md", &schema);
+}

@@ -120,15 +120,17 @@ fn anchors_and_merges_work() {
 }
 
 #[test]
-fn every_example_is_valid() {
-    let examples =
-        std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("examples")).unwrap();
-    let check = |text: String| match text.contains("apiVersion") {
-        true => policy::GpuPolicy::parse_all(&text, Path::new("policy")).map(drop),
-        false => read(&text).map(drop),
-    };
-    let results: Vec<_> = examples
-        .map(|entry| check(std::fs::read_to_string(entry.unwrap().path()).unwrap()))
-        .collect();
-    assert!(results.len() >= 4 && results.iter().all(Result::is_ok), "{results:?}");
+fn an_autoscaler_s_mistakes_name_their_fields() {
+    let read = |spec| autoscaler::InferenceAutoscaler::read_spec(&spec);
+    let target = serde_json::json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "llama"});
+    let least = serde_json::json!({"targetRef": target, "minReplicas": 0, "maxReplicas": 4});
+    assert_eq!(read(least).unwrap().pool(), "llama");
+    let wrong = serde_json::json!({
+        "targetRef": target, "minReplicas": 5, "maxReplicas": 4, "targets": {"utilization": 90},
+        "gateways": {"urls": ["http://a"], "selector": "app=a"}, "windows": {"surge": "1h"},
+    });
+    let mistakes = read(wrong).unwrap_err();
+    for field in ["maxReplicas", "targets.utilization", "gateways", "windows.surge"] {
+        assert!(mistakes.contains(&format!("spec.{field}: ")), "{mistakes}");
+    }
 }

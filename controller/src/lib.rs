@@ -1,18 +1,22 @@
-//! The GPU admission webhook.
+//! The GPU admission webhook and the autoscaler.
 //!
 //! `judge` is the whole decision: pure functions of a pod, the policies and the `inventory`.
 //! `cluster` keeps those up to date and holds the little state that is shared, `webhook` puts the
-//! question, and `offline` puts it for manifests on disk.
+//! question, and `offline` puts it for manifests on disk. `room` asks the same rules how many more
+//! pods there could be, for `autoscale`.
 
 mod admin;
+mod autoscale;
 mod cluster;
 mod crd;
+mod fetch;
 mod inventory;
 mod judge;
 mod mutate;
 mod observe;
 mod offline;
 mod pod;
+mod room;
 mod rules;
 mod server;
 mod state;
@@ -22,6 +26,7 @@ mod tests;
 mod vram;
 mod webhook;
 
+pub use autoscale::OwnGateways;
 pub use crd::crds;
 pub use offline::{Review, review};
 pub use server::{Options, run};

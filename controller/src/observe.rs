@@ -1,29 +1,22 @@
-//! The log of decisions, the recent denials, and the metrics.
+//! The record of the webhook's decisions: a log, counters, and the recent denials.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU64;
 
 use anteroom_config::policy::Mode;
 use parking_lot::Mutex;
-use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
 
 use crate::judge::Verdict;
-use crate::state::View;
-use crate::vram::{Estimate, Serving};
 use crate::webhook::Request;
 
 const MAX_RECENT: usize = 200;
 
-type Labels = Vec<(&'static str, String)>;
-type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
+pub type Labels = Vec<(&'static str, String)>;
 
-/// Label values are names of rules, modes and catalogued models, and of nodes and namespaces
-/// that hold GPUs now.
+/// Label values are names of rules, modes and catalogued models.
 #[derive(Default)]
 pub struct Observer {
     decisions: Family<Labels, Counter>,
@@ -82,87 +75,10 @@ impl Observer {
         }
     }
 
-    pub fn render(&self, view: &View, is_stale: bool) -> Result<String, std::fmt::Error> {
-        let mut registry = Registry::with_prefix("anteroom");
-        registry.register(
-            "admission_decisions",
-            "Decisions on GPU pods and workloads",
-            self.decisions.clone(),
-        );
-        registry.register(
-            "admission_findings",
-            "Violations, patches and unjudged rules",
-            self.findings.clone(),
-        );
-        let oom_kills = Family::<Labels, Counter>::default();
-        view.inventory.oom_kills.iter().for_each(|(name, kills)| {
-            _ = oom_kills.get_or_create(&vec![("namespace", name.clone())]).inc_by(*kills)
-        });
-        registry.register(
-            "gpu_pod_oom_kills",
-            "Containers of GPU pods killed for memory",
-            oom_kills,
-        );
-        let mut gauges =
-            |name: &str, help: &str, series: &mut dyn Iterator<Item = (Labels, f64)>| {
-                let family = Gauges::default();
-                series.for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value));
-                registry.register(name, help, family);
-            };
-        let inventory = &view.inventory;
-        let by =
-            |label: &'static str, name: &str, value: f64| (vec![(label, name.to_owned())], value);
-        let headrooms = inventory.nodes.iter().filter_map(|(name, node)| {
-            Some((
-                name,
-                node.offers
-                    .keys()
-                    .filter_map(|resource| node.headroom(resource))
-                    .reduce(f64::max)?,
-            ))
-        });
-        let headrooms: Vec<_> = headrooms.collect();
-        let most = headrooms.iter().map(|node| node.1).fold(0.0, f64::max);
-        let shapes = view
-            .policies
-            .values()
-            .flat_map(|policy| &policy.models)
-            .filter_map(|(name, model)| Some((name, model.shape()?)));
-        let needs = shapes.map(|(name, shape)| {
-            (name, Estimate::new(shape, &Serving::default(), 1).least_device())
-        });
-        let largest = needs.filter(|model| model.1 <= most).max_by(|a, b| a.1.total_cmp(&b.1));
-        gauges(
-            "inventory_stale",
-            "1 while the API server is out of reach",
-            &mut [(vec![], u8::from(is_stale).into())].into_iter(),
-        );
-        gauges(
-            "gpus",
-            "Physical GPUs on schedulable nodes",
-            &mut [(vec![], inventory.gpus())].into_iter(),
-        );
-        gauges(
-            "gpus_held",
-            "Physical GPUs held or awaited by pods",
-            &mut inventory.tally.namespaces().map(|(name, gpus)| by("namespace", name, gpus)),
-        );
-        gauges(
-            "node_headroom_bytes",
-            "The most GPU memory that one more pod could have",
-            &mut headrooms.iter().map(|(name, bytes)| by("node", name, *bytes)),
-        );
-        gauges(
-            "largest_fitting_model_bytes",
-            "The largest catalogued model that fits one free device",
-            &mut largest.into_iter().map(|(name, bytes)| by("model", name, bytes)),
-        );
-        gauges(
-            "month_spend",
-            "This month's spend",
-            &mut view.spend.iter().map(|(name, spent)| by("namespace", name, *spent)),
-        );
-        let mut page = String::new();
-        encode(&mut page, &registry).map(|()| page)
+    pub fn register(&self, registry: &mut Registry) {
+        // So that a first burst of denials shows as an increase.
+        self.decisions.get_or_create(&vec![("result", "denied".into())]).inc_by(0);
+        registry.register("admission_decisions", "Decisions on GPU pods and workloads", self.decisions.clone());
+        registry.register("admission_findings", "Violations, patches and unjudged rules", self.findings.clone());
     }
 }

@@ -15,11 +15,13 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 
+use crate::autoscale::{self, OwnGateways};
+use crate::cluster::lease::Candidate;
 use crate::cluster::certificate::{self, Source};
 use crate::cluster::{Ledgers, dcgm, policies, spend, tenancy, watch};
 use crate::inventory::Kind;
 use crate::state::{Controller, View};
-use crate::{admin, webhook};
+use crate::{admin, fetch, webhook};
 
 const MAX_CONNECTIONS: usize = 4096;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -38,6 +40,7 @@ pub struct Options {
     pub service: String,
     pub webhook_configuration: String,
     pub rotation: Duration,
+    pub gateways: Option<OwnGateways>,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -80,6 +83,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         ledgers: Ledgers::new(&client, namespace),
         namespace: namespace.clone(),
         client,
+        http: fetch::client()?,
+        gateways: options.gateways.clone(),
+        promises: Default::default(),
+        leads_until: None.into(),
         view: View { awaited, ..View::default() }.into(),
         observer: Default::default(),
         last_contact: Instant::now().into(),
@@ -92,20 +99,26 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     tokio::spawn(watch::keep_inventory(controller.clone()));
     tokio::spawn(spend::keep(controller.clone()));
     tokio::spawn(tenancy::keep(controller.clone()));
-    tokio::spawn(dcgm::keep(controller.clone(), reqwest::Client::builder().no_proxy().build()?));
+    tokio::spawn(dcgm::keep(controller.clone()));
+    tokio::spawn(autoscale::keep(controller.clone()));
     let router =
         admin::router(controller.clone(), options.admin_token, admin_listen.ip().is_loopback());
     tokio::spawn(axum::serve(admin, router).into_future());
-    tokio::spawn(async move {
+    let mut candidate = Candidate::new(controller.clone());
+    let work = async {
         // With no policy read yet, every answer would be a yes.
         while !controller.is_ready() {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
         tracing::info!(%listen, admin = %admin_address, "ready");
-        serve_reviews(reviews, webhook::router(controller), tls).await;
-    });
-    terminate.recv().await;
-    tokio::time::sleep(DRAIN).await;
+        tokio::spawn(serve_reviews(reviews, webhook::router(controller), tls));
+        candidate.stand().await;
+    };
+    tokio::select! {
+        () = work => {}
+        _ = terminate.recv() => {}
+    }
+    let _ = tokio::join!(tokio::time::timeout(DRAIN, candidate.resign()), tokio::time::sleep(DRAIN));
     Ok(())
 }
 

@@ -7,6 +7,7 @@ use anteroom_config::policy::Policy;
 use chrono::Utc;
 use parking_lot::{Mutex, RwLock};
 
+use crate::autoscale::{OwnGateways, Promise};
 use crate::cluster::Ledgers;
 use crate::inventory::Inventory;
 use crate::judge::{Reservation, World};
@@ -18,6 +19,11 @@ const STALE_AFTER: Duration = Duration::from_secs(15);
 pub struct Controller {
     pub namespace: String,
     pub client: kube::Client,
+    pub http: reqwest::Client,
+    pub gateways: Option<OwnGateways>,
+    /// By autoscaler. Where `view` is locked too, this comes first.
+    pub promises: Mutex<BTreeMap<String, Promise>>,
+    pub leads_until: Mutex<Option<Instant>>,
     pub view: RwLock<View>,
     pub ledgers: Ledgers,
     pub observer: Observer,
@@ -31,6 +37,8 @@ pub struct View {
     pub policies: BTreeMap<String, Policy>,
     pub inventory: Inventory,
     pub spend: BTreeMap<String, f64>,
+    /// By namespace and name, as the API server holds them.
+    pub autoscalers: BTreeMap<String, serde_json::Value>,
     /// What has yet to be read in full for the first time.
     pub awaited: BTreeSet<&'static str>,
 }
@@ -38,6 +46,10 @@ pub struct View {
 impl Controller {
     pub fn is_ready(&self) -> bool {
         self.view.read().awaited.is_empty()
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.leads_until.lock().is_some_and(|until| Instant::now() < until)
     }
 
     pub fn is_stale(&self) -> bool {

@@ -14,7 +14,7 @@ use crate::judge::{Occasion, World};
 use crate::pod::Pod;
 use crate::vram::{Estimate, Serving};
 
-fn policy(spec: Value) -> Policy {
+pub fn policy(spec: Value) -> Policy {
     let document = json!({"apiVersion": "anteroom.dev/v1alpha1", "kind": "GpuPolicy", "metadata": {"name": "p"}, "spec": spec});
     GpuPolicy::parse_all(&document.to_string(), Path::new("p")).unwrap().remove(0).spec
 }
@@ -23,11 +23,11 @@ fn time(text: &str) -> DateTime<Utc> {
     text.parse().unwrap()
 }
 
-fn gpus(count: u32) -> Value {
+pub fn gpus(count: u32) -> Value {
     json!({"resources": {"limits": {"nvidia.com/gpu": count}}})
 }
 
-fn pod(uid: &str, spec: Value) -> Value {
+pub fn pod(uid: &str, spec: Value) -> Value {
     json!({"metadata": {"uid": uid, "namespace": "n", "creationTimestamp": "2026-01-01T00:00:00Z"}, "spec": spec})
 }
 

@@ -20,8 +20,11 @@ use crate::reply::headers::{ANTHROPIC_REQUEST_ID, DRY_RUN, QUEUE_MS, add_quota};
 use crate::sharing::Hold;
 use crate::state::Gateway;
 
+/// In a dry run, what is recorded of a request that would only have waited.
+pub const WOULD_QUEUE: &str = "queued";
+
 /// How a request ended: one of these, or the code of a [`Rejection`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Outcome(pub &'static str);
 
 impl Outcome {
@@ -33,6 +36,11 @@ impl Outcome {
     /// Said inside a stream that had already begun.
     pub const BACKEND_OVERLOADED: Self = Self("backend_overloaded");
     pub const BACKEND_ERROR: Self = Self("backend_error");
+
+    /// Whether the gateway turned the request away.
+    pub fn is_refusal(self) -> bool {
+        self != Self::OK && !self.0.starts_with("client_") && !self.0.starts_with("backend_")
+    }
 }
 
 impl From<&Rejection> for Outcome {
@@ -57,6 +65,7 @@ pub struct Record {
     pub retry_after: Option<f64>,
     pub waited: Duration,
     pub spared: Option<&'static str>,
+    pub quota: Quota,
     pub settlement: Settlement,
 }
 
@@ -65,7 +74,6 @@ pub struct Exchange {
     pub watch: Arc<Watch>,
     pub record: Record,
     pub dialect: Dialect,
-    pub quota: Quota,
     /// Held from admission to the end.
     pub ticket: Option<Ticket>,
     pub hold: Option<Box<Hold>>,
@@ -98,6 +106,7 @@ impl Exchange {
             retry_after: None,
             waited: Duration::ZERO,
             spared: None,
+            quota: Quota::default(),
             settlement: Settlement::default(),
         };
         Self {
@@ -105,7 +114,6 @@ impl Exchange {
             watch,
             record,
             dialect: Dialect::OpenAi,
-            quota: Quota::default(),
             ticket: None,
             hold: None,
             ending: Ending::Unsent,
@@ -120,7 +128,7 @@ impl Exchange {
 
     pub fn note_spared(&mut self, spared: Option<Spared>) {
         self.record.spared = self.record.spared.or(spared.map(|spared| match spared {
-            Spared::Wait => "queued",
+            Spared::Wait => WOULD_QUEUE,
             Spared::Refusal(reason) => reason.code(),
         }));
     }
@@ -161,7 +169,7 @@ impl Exchange {
             headers.insert(ANTHROPIC_REQUEST_ID, self.record.id.clone());
         }
         headers.insert(QUEUE_MS, (self.record.waited.as_millis() as u64).into());
-        add_quota(headers, &self.quota);
+        add_quota(headers, &self.record.quota);
         if let Some(spared) = self.record.spared {
             headers.insert(DRY_RUN, HeaderValue::from_static(spared));
         }
@@ -186,7 +194,7 @@ impl Exchange {
         // Shared buckets were read when they were asked to pay; those here are only a share of them.
         let is_shared = self.gateway.store.as_ref().is_some_and(|store| store.is_joined());
         if let Some(caller) = self.record.caller.as_ref().filter(|_| !is_shared) {
-            self.quota = self.gateway.desk.decide(|admission, now| admission.quota(now, caller.id));
+            self.record.quota = self.gateway.desk.decide(|admission, now| admission.quota(now, caller.id));
         }
         self.record.retry_after = rejection.retry_after();
         let response = rejection.response(self.dialect, self.id());

@@ -142,7 +142,7 @@ async fn admit(
         None => None,
     };
     let (turn, quota) = gateway.desk.arrive(arrival);
-    exchange.quota = shared_quota.unwrap_or(quota);
+    exchange.record.quota = shared_quota.unwrap_or(quota);
     exchange.ticket = turn.ticket();
     let hide_usage = inspection.usage_switch.as_ref().is_some_and(|switch| !switch.is_on);
     let body = rewrite(&body, &inspection, salt);

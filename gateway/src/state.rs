@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use anteroom_config::Config;
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 
 use crate::desk::Desk;
 use crate::exchange::{Outcome, Record};
 use crate::inbound::body::Buffered;
-use crate::observe::{AccessLog, Metrics};
+use crate::observe::{AccessLog, Activity, Metrics, Timeline};
 use crate::plan::Plan;
 use crate::process::Lifecycle;
 use crate::sharing::{Address, Store};
@@ -23,6 +24,8 @@ pub struct Gateway {
     pub lifecycle: Lifecycle,
     pub metrics: Metrics,
     pub access_log: AccessLog,
+    pub activity: Activity,
+    pub timeline: Mutex<Timeline>,
     /// Tells this process from its replicas and from its own restarts.
     pub instance: String,
 }
@@ -44,6 +47,8 @@ impl Gateway {
             lifecycle: Lifecycle::default(),
             metrics,
             access_log: AccessLog::default(),
+            activity: Activity::default(),
+            timeline: Mutex::default(),
             instance,
         })
     }
@@ -74,6 +79,7 @@ impl Gateway {
 
     pub fn observe(&self, record: &Record, outcome: Outcome) {
         self.metrics.count(record, outcome);
+        self.activity.count(record, outcome);
         if self.plan.load().config.access_log {
             self.access_log.write(record, outcome);
         }

@@ -6,6 +6,7 @@ pub mod http_load;
 pub mod mock;
 pub mod report;
 pub mod retry;
+pub mod scaling;
 pub mod score;
 pub mod sim;
 pub mod suite;

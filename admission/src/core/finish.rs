@@ -27,7 +27,7 @@ impl Admission {
         let (id, pool) = (*id, &mut self.pools[*id]);
         pool.backend_at(now, run.backend).pacer.heard(run.flight, tokens as f64);
         if is_first {
-            pool.totals[claim.class].ttft.record(now - *arrived);
+            pool.totals[claim.class].first_token(now - *arrived, pool.rules.ttft);
             self.pump(now, id);
         }
     }
@@ -147,7 +147,7 @@ impl Admission {
         pool.mix.held_for.add((output / sequences).max(1.0));
         let gaps = output / sequences - 1.0;
         let gap = run.streamed.filter(|_| gaps >= 1.0).map(|(first, last)| (last - first) / gaps);
-        gap.inspect(|&gap| pool.totals[claim.class].inter_token.record(gap));
+        gap.inspect(|&gap| pool.totals[claim.class].stream_ended(gap, pool.rules.inter_token));
         let brief = pool.brief();
         let backend = pool.backend_at(now, run.backend);
         backend.resting_until = None;

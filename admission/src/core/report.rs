@@ -47,6 +47,7 @@ impl Admission {
                 class.queue_depth += 1;
                 class.waiting_tokens += request.estimate.prompt;
                 class.waiting_work += request.claim.cost;
+                class.waiting_retry_work += if request.is_retry { request.claim.cost } else { 0.0 };
             }
         }
         pools.into_iter().map(|(_, signals)| signals).collect()

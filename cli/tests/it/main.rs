@@ -1,8 +1,10 @@
 //! The built program, as real processes on loopback. Tests that need outside servers are marked
 //! `ignore` and run by `make e2e`.
 
+mod autoscaler;
 mod backends;
 mod bad_input;
+mod chart;
 mod commands;
 mod discovery;
 mod failures;

@@ -25,13 +25,6 @@ fn models() -> Value {
     json!({"models": {"1b": model(1), "8b": model(8), "70b": model(70)}})
 }
 
-fn deployment(pod: Value) -> Value {
-    let labels =
-        merged(json!({"app": "x"}), pod["metadata"].get("labels").cloned().unwrap_or(json!({})));
-    let spec = json!({"selector": {"matchLabels": {"app": "x"}}, "template": {"metadata": {"labels": labels}, "spec": pod["spec"]}});
-    json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "x"}, "spec": spec})
-}
-
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs a Kubernetes control plane: make e2e"]
 async fn rules_about_the_pod_itself() {
@@ -131,7 +124,7 @@ async fn rules_about_the_pod_itself() {
 #[ignore = "needs a Kubernetes control plane: make e2e"]
 async fn rules_that_count() {
     let hook = Webhook::start(2, &[]).await;
-    hook.node("n", json!({}), json!({GPU: 2})).await;
+    hook.cluster.node("n", json!({}), json!({GPU: 2})).await;
     hook.policy(
         json!({"clusterGpuCap": 2, "batch": {"priorityClasses": ["low"], "minFreeGpus": 1}}),
     )
@@ -211,15 +204,15 @@ async fn rules_that_count() {
 async fn rules_and_mutations_about_nodes() {
     let hook = Webhook::start(1, &[]).await;
     let labels = |class: &str, mib: &str| json!({"gpu-class": class, "nvidia.com/gpu.memory": mib, "nvidia.com/gpu.product": class});
-    hook.node("small", labels("t4", "15360"), json!({GPU: 8})).await;
-    hook.node("large", labels("h100", "81920"), json!({GPU: 4})).await;
-    hook.node(
+    hook.cluster.node("small", labels("t4", "15360"), json!({GPU: 8})).await;
+    hook.cluster.node("large", labels("h100", "81920"), json!({GPU: 4})).await;
+    hook.cluster.node(
         "mig",
         json!({}),
         json!({SLICE: 3, "nvidia.com/mig-1g.5gb": 1, "nvidia.com/mig-7g.80gb": 1}),
     )
     .await;
-    hook.node("cpu", json!({}), json!({"cpu": "1"})).await;
+    hook.cluster.node("cpu", json!({}), json!({"cpu": "1"})).await;
     let on = |class: &str| json!({"spec": {"nodeSelector": {"gpu-class": class}}});
 
     hook.policy(merged(models(), json!({"vramFit": true, "scarcityThreshold": 0.2}))).await;
@@ -276,7 +269,7 @@ async fn rules_and_mutations_about_nodes() {
     hook.refuses("tenantIsolation", "a", merged(one(), on("h100"))).await;
 
     for name in ["shared-1", "shared-2"] {
-        hook.node(
+        hook.cluster.node(
             name,
             merged(labels("shared", "40960"), json!({"nvidia.com/gpu.replicas": "4"})),
             json!({GPU: 4}),

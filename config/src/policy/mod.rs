@@ -12,27 +12,7 @@ use serde::{Deserialize, Serialize};
 pub use self::model::{Model, Shape};
 use crate::ByteSize;
 
-pub const GROUP: &str = "anteroom.dev";
-pub const VERSION: &str = "v1alpha1";
-pub const KIND: &str = "GpuPolicy";
-
-/// A whole resource, as a file or the API server holds it.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a GpuPolicy")]
-pub struct GpuPolicy {
-    pub api_version: String,
-    pub kind: String,
-    pub metadata: Metadata,
-    #[serde(default)]
-    pub spec: Policy,
-    #[serde(default, rename = "status")]
-    _status: serde::de::IgnoredAny,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-pub struct Metadata {
-    pub name: String,
-}
+pub type GpuPolicy = crate::resource::Resource<Policy>;
 
 /// Which pods may have a GPU, and which kind. Every rule is off until it is set.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]

@@ -1,37 +1,17 @@
-//! Reading policies, and the mistakes in one that its types cannot rule out.
+//! The mistakes in a policy that its types cannot rule out.
 
-use std::path::Path;
+use super::{Policy, RULES};
+use crate::Problem;
+use crate::resource::Spec;
 
-use super::{GROUP, GpuPolicy, KIND, Policy, RULES, VERSION};
-use crate::{Problem, Problems, yaml};
+impl Spec for Policy {
+    const KIND: &'static str = "GpuPolicy";
+    const PLURAL: &'static str = "gpupolicies";
 
-impl GpuPolicy {
-    /// Every policy in a file.
-    pub fn parse_all(text: &str, path: &Path) -> Result<Vec<Self>, Problems> {
-        let fail = |list| Problems { file: path.display().to_string(), list };
-        let (mut policies, mut problems) = (Vec::new(), Vec::new());
-        for document in yaml::documents(text).map_err(|problem| fail(vec![problem]))? {
-            match document.read(Self::check) {
-                Ok(policy) => policies.push(policy),
-                Err(more) => problems.extend(more),
-            }
-        }
-        if policies.is_empty() && problems.is_empty() {
-            problems.push(Problem::new("", "the file holds no policy"));
-        }
-        if problems.is_empty() { Ok(policies) } else { Err(fail(problems)) }
+    fn absent() -> Option<Self> {
+        Some(Self::default())
     }
 
-    fn check(&mut self) -> Vec<Problem> {
-        let mut problems = self.spec.check();
-        if self.kind != KIND || self.api_version != format!("{GROUP}/{VERSION}") {
-            problems.push(Problem::new("kind", format!("expected {KIND} of {GROUP}/{VERSION}")));
-        }
-        problems
-    }
-}
-
-impl Policy {
     fn check(&mut self) -> Vec<Problem> {
         let mut problems = Vec::new();
         let mut require = |holds: bool, field: &str, message: &str| {

@@ -1,48 +1,32 @@
 //! The controller's admin port.
 
+mod gauges;
+mod inventory;
+
 use std::sync::Arc;
 
+use anteroom_admin::{Guard, Page};
 use anteroom_config::Digest;
-use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
-use axum::middleware::{Next, from_fn};
-use axum::response::IntoResponse;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
 use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::{Value, json};
 
-use crate::inventory::Node;
 use crate::state::Controller;
 
 type Shared = State<Arc<Controller>>;
 
-/// Everything but health and metrics needs the token if there is one, and off loopback is closed
-/// without.
 pub fn router(controller: Arc<Controller>, token: Option<Digest>, is_loopback: bool) -> Router {
-    let guard = move |request: Request, next: Next| async move {
-        let given = request
-            .headers()
-            .get(header::AUTHORIZATION)
-            .and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
-        match token.map_or(is_loopback, |token| given.map(Digest::of) == Some(token)) {
-            true => next.run(request).await,
-            false => (
-                StatusCode::UNAUTHORIZED,
-                "Send the token from --admin-token-file as `Authorization: Bearer`.\n",
-            )
-                .into_response(),
-        }
-    };
-    Router::new()
-        .route("/inventory", get(inventory))
-        .route(
-            "/denials",
-            get(async |State(controller): Shared| Json(controller.observer.recent.lock().clone())),
-        )
-        .layer(from_fn(guard))
-        .route("/healthz", get(async || "ok\n"))
+    let data = Router::new()
+        .route("/inventory", get(async |State(controller): Shared| Json(inventory::describe(&controller))))
+        .route("/denials", get(async |State(controller): Shared| Json(controller.observer.recent.lock().clone())))
+        .route("/autoscalers", get(autoscalers))
+        .route("/autoscalers/{namespace}/{name}", get(autoscaler));
+    Guard { token: Arc::new(move || token), is_loopback, setting: "--admin-token-file" }
+        .around(data, Page::Controller)
         .route("/readyz", get(ready))
-        .route("/metrics", get(metrics))
+        .route("/metrics", get(async |State(controller): Shared| anteroom_admin::metrics(gauges::render(&controller))))
         .with_state(controller)
 }
 
@@ -53,38 +37,24 @@ async fn ready(State(controller): Shared) -> (StatusCode, String) {
     }
 }
 
-async fn metrics(State(controller): Shared) -> impl IntoResponse {
-    let page = controller
-        .observer
-        .render(&controller.view.read(), controller.is_stale())
-        .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
-    ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], page)
+async fn autoscalers(State(controller): Shared) -> Json<Value> {
+    let describe = |object: &Value| {
+        let meta = &object["metadata"];
+        json!({"namespace": meta["namespace"], "name": meta["name"], "spec": object["spec"], "status": object["status"]})
+    };
+    Json(controller.view.read().autoscalers.values().map(describe).collect())
 }
 
-fn describe(name: &str, node: &Node) -> Value {
-    let resources = node.offers.iter().map(|(resource, offer)| {
-        let shared = if offer.shares > 1.0 { node.devices(resource) } else { Vec::new() };
-        let devices = shared.iter().map(|device| {
-            json!({"pods": device.residents.len(), "usedBytes": device.used, "headroomBytes": offer.memory.map(|memory| (memory - device.used).max(0.0))})
-        });
-        json!({
-            "name": resource, "allocatable": offer.units, "used": offer.units - node.free_units(resource), "gpusPerUnit": offer.fraction,
-            "deviceBytes": offer.memory, "headroomBytes": node.headroom(resource), "sharedDevices": devices.collect::<Value>(),
-        })
-    });
-    json!({"name": name, "product": node.product, "gpus": node.gpus(), "lastTenant": node.last_tenant, "resources": resources.collect::<Value>()})
-}
-
-async fn inventory(State(controller): Shared) -> Json<Value> {
+/// Its status, once that has a count: KEDA must see an error rather than none.
+async fn autoscaler(
+    State(controller): Shared,
+    Path((namespace, name)): Path<(String, String)>,
+) -> Result<Json<Value>, (StatusCode, &'static str)> {
     let view = controller.view.read();
-    let nodes = view
-        .inventory
-        .nodes
-        .iter()
-        .filter(|(_, node)| !node.offers.is_empty())
-        .map(|(name, node)| describe(name, node));
-    let held: Value = view.inventory.tally.namespaces().collect();
-    Json(
-        json!({"gpus": view.inventory.gpus(), "heldByNamespace": held, "spendByNamespace": view.spend, "nodes": nodes.collect::<Value>()}),
-    )
+    let status = view.autoscalers.get(&format!("{namespace}/{name}")).map(|object| &object["status"]);
+    match status {
+        Some(status) if status["recommendedReplicas"].is_number() => Ok(Json(status.clone())),
+        Some(_) => Err((StatusCode::SERVICE_UNAVAILABLE, "It has recommended nothing yet; see its conditions.\n")),
+        None => Err((StatusCode::NOT_FOUND, "No such InferenceAutoscaler.\n")),
+    }
 }

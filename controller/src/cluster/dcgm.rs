@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use anteroom_config::exposition::samples;
 use anteroom_config::policy::Dcgm;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::ListParams;
 
+use crate::fetch;
 use crate::state::Controller;
 
 /// As often as the exporter refreshes.
@@ -20,7 +21,6 @@ const POLL: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(5);
 const DEFAULT_PORT: u16 = 9400;
 const AT_ONCE: usize = 64;
-const MAX_PAGE: usize = 4 << 20;
 
 /// Bytes in use, by the GPU's index. With pod attribution a device has one line for each pod.
 pub fn used_memory(page: &str) -> Vec<f64> {
@@ -35,7 +35,7 @@ pub fn used_memory(page: &str) -> Vec<f64> {
     by_index.into_values().collect()
 }
 
-pub async fn keep(controller: Arc<Controller>, http: reqwest::Client) {
+pub async fn keep(controller: Arc<Controller>) {
     loop {
         tokio::time::sleep(POLL).await;
         let Some(source) = controller
@@ -49,7 +49,7 @@ pub async fn keep(controller: Arc<Controller>, http: reqwest::Client) {
         else {
             continue;
         };
-        let mut readings = scrape(&controller, &http, &source).await.unwrap_or_else(|error| {
+        let mut readings = scrape(&controller, &source).await.unwrap_or_else(|error| {
             tracing::warn!(%error, "DCGM exporters cannot be listed");
             BTreeMap::new()
         });
@@ -67,7 +67,6 @@ pub async fn keep(controller: Arc<Controller>, http: reqwest::Client) {
 
 async fn scrape(
     controller: &Controller,
-    http: &reqwest::Client,
     source: &Dcgm,
 ) -> kube::Result<BTreeMap<String, Vec<f64>>> {
     let pods = Api::<Pod>::namespaced(controller.client.clone(), &source.namespace)
@@ -77,12 +76,7 @@ async fn scrape(
     let read = |pod: Pod| async move {
         let (node, address) =
             (pod.spec?.node_name?, SocketAddr::new(pod.status?.pod_ip?.parse().ok()?, port));
-        let reply =
-            http.get(format!("http://{address}/metrics")).timeout(TIMEOUT).send().await.ok()?;
-        let add = |page: Vec<u8>, more: bytes::Bytes| async move {
-            (page.len() < MAX_PAGE).then(|| [page, more.into()].concat()).ok_or(())
-        };
-        let page = reply.bytes_stream().map_err(drop).try_fold(Vec::new(), add).await.ok()?;
+        let page = fetch::page(controller.http.get(format!("http://{address}/metrics")).timeout(TIMEOUT)).await.ok()?;
         Some((node, used_memory(&String::from_utf8_lossy(&page))))
     };
     Ok(stream::iter(pods.items)

@@ -1,7 +1,9 @@
 //! Everything that talks to the API server.
 
 pub mod certificate;
+pub mod condition;
 pub mod dcgm;
+pub mod lease;
 pub mod policies;
 mod record;
 pub mod reservations;

@@ -1,46 +1,38 @@
 //! Follows the policies, and says in each one's status whether it is in force.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anteroom_config::policy::{GROUP, GpuPolicy, KIND, Policy, VERSION};
+use anteroom_config::policy::{GpuPolicy, Policy};
 use kube::api::{Patch, PatchParams};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::watch::{Change, api, follow};
+use super::condition::Condition;
+use super::watch::{Change, follow, own_api};
 use crate::inventory::Kind;
 use crate::state::Controller;
 
 pub const AWAITED: &str = "policies";
 const WRITE_INTERVAL: Duration = Duration::from_millis(250);
 
-fn read(object: &Value, spec: &Value) -> Result<Policy, String> {
-    let document = json!({"apiVersion": format!("{GROUP}/{VERSION}"), "kind": KIND, "metadata": {"name": object["metadata"]["name"]}, "spec": spec});
-    let mistakes = |problems: anteroom_config::Problems| {
-        problems.list.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ")
-    };
-    Ok(GpuPolicy::parse_all(&document.to_string(), Path::new("")).map_err(mistakes)?.remove(0).spec)
-}
-
 /// The policy that is in force for an object, and its status if that needs writing. The status
 /// keeps the last good spec, so that a restart does not lose it.
 fn assess(object: &Value) -> (Option<Policy>, Option<Value>) {
     let (old, generation) = (&object["status"], &object["metadata"]["generation"]);
-    let (policy, last_good, valid, reason, message) = match read(object, &object["spec"]) {
+    let (policy, last_good, valid, reason, message) = match GpuPolicy::read_spec(&object["spec"]) {
         Ok(policy) => (
             Some(policy),
             object["spec"].to_string().into(),
-            "True",
+            true,
             "Accepted",
             "in force".to_owned(),
         ),
         Err(mistakes) => {
             let kept = old["lastGoodSpec"]
                 .as_str()
-                .and_then(|text| read(object, &serde_json::from_str(text).ok()?).ok());
+                .and_then(|text| GpuPolicy::read_spec(&serde_json::from_str(text).ok()?).ok());
             let outcome = if kept.is_some() {
                 "the last good version is in force"
             } else {
@@ -49,19 +41,15 @@ fn assess(object: &Value) -> (Option<Policy>, Option<Value>) {
             (
                 kept,
                 old["lastGoodSpec"].clone(),
-                "False",
+                false,
                 "Invalid",
                 format!("{mistakes}; {outcome}"),
             )
         }
     };
     let before = &old["conditions"][0];
-    let since = if before["status"] == valid {
-        before["lastTransitionTime"].clone()
-    } else {
-        chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Secs, true).into()
-    };
-    let condition = json!({"type": "Valid", "status": valid, "reason": reason, "message": message, "observedGeneration": generation, "lastTransitionTime": since});
+    let condition = Condition { kind: "Valid", holds: valid, reason, message };
+    let condition = condition.after(before, generation, chrono::Utc::now());
     let status = (*before != condition || old["lastGoodSpec"] != last_good)
         .then(|| json!({"conditions": [condition], "lastGoodSpec": last_good}));
     (policy, status)
@@ -69,7 +57,7 @@ fn assess(object: &Value) -> (Option<Policy>, Option<Value>) {
 
 pub async fn keep(controller: Arc<Controller>) {
     let (api, unwritten) =
-        (api(&controller, GROUP, VERSION, KIND), Mutex::new(BTreeMap::<String, Value>::new()));
+        (own_api::<Policy>(&controller, None), Mutex::new(BTreeMap::<String, Value>::new()));
     let name_of = |object: &Value| Kind::Node.key(object);
     let hear = |change| match change {
         Change::Applied(object) => {

@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anteroom_config::resource::{GROUP, Spec, VERSION};
 use chrono::Utc;
 use foldhash::HashSet;
 use futures_util::StreamExt;
@@ -29,11 +30,14 @@ pub enum Change {
     Listed(HashSet<String>),
 }
 
-pub fn api(controller: &Controller, group: &str, version: &str, kind: &str) -> Api<DynamicObject> {
-    Api::all_with(
-        controller.client.clone(),
-        &ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind)),
-    )
+/// One of our own resources, in a namespace or in all.
+pub fn own_api<S: Spec>(controller: &Controller, namespace: Option<&str>) -> Api<DynamicObject> {
+    let kind = GroupVersionKind::gvk(GROUP, VERSION, S::KIND);
+    let (client, resource) = (controller.client.clone(), ApiResource::from_gvk_with_plural(&kind, S::PLURAL));
+    match namespace {
+        Some(namespace) => Api::namespaced_with(client, namespace, &resource),
+        None => Api::all_with(client, &resource),
+    }
 }
 
 /// Lists, then watches, for ever. A kind that is not served counts as having no objects.
@@ -116,5 +120,6 @@ async fn feed(controller: Arc<Controller>, kind: Kind, name: &'static str) {
             }
         }
     };
-    follow(&controller, api(&controller, group, "v1", name), |object| kind.key(object), hear).await;
+    let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", name));
+    follow(&controller, Api::all_with(controller.client.clone(), &resource), |object| kind.key(object), hear).await;
 }

@@ -109,6 +109,7 @@ impl Slice {
             fraction,
             memory: devices.filter_map(|device| device.1).reduce(f64::max),
             shares: 1.0,
+            per_device: 1.0,
         })
     }
 }

@@ -83,9 +83,18 @@ pub struct Holder {
     /// When it was bound to its node.
     pub since: DateTime<Utc>,
     oom_kill: Option<u64>,
+    /// The scheduler has passed it over, and is not making room for it.
+    is_stuck: bool,
     /// Kept only where its count can change without the pod changing: while it is unbound, or
     /// if it has claims.
     unsettled: Option<Arc<Pod>>,
+}
+
+impl Holder {
+    /// The pod, if it is about to be given a node.
+    pub fn awaiting_node(&self) -> Option<&Pod> {
+        self.unsettled.as_deref().filter(|_| self.node.is_none() && !self.is_stuck && !self.is_terminating)
+    }
 }
 
 #[derive(Default)]
@@ -348,6 +357,8 @@ impl Inventory {
             is_terminating: meta.deletion_timestamp.is_some(),
             since: since.and_then(|time| time.parse().ok()).unwrap_or(now),
             oom_kill,
+            is_stuck: scheduled.is_some_and(|condition| condition["status"] == "False")
+                && json["status"]["nominatedNodeName"].is_null(),
             unsettled: (node.is_none() || !pod.spec.resource_claims.is_empty())
                 .then(|| Arc::new(pod)),
             node,

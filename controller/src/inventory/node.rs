@@ -54,6 +54,8 @@ pub struct Offer {
     pub memory: Option<f64>,
     /// The units that share one device's memory with nothing between them.
     pub shares: f64,
+    /// The units that one GPU or MIG instance is offered as, by time-slicing or by MPS.
+    pub per_device: f64,
 }
 
 /// One shared device, with the pods taken to be on it.
@@ -134,7 +136,7 @@ impl Node {
             };
             Some((
                 name.clone(),
-                Offer { units: units.0, fraction: whole / replicas, memory, shares },
+                Offer { units: units.0, fraction: whole / replicas, memory, shares, per_device: replicas },
             ))
         };
         let offers: Vec<_> = allocatable.iter().filter_map(offer).collect();

@@ -1,6 +1,7 @@
 //! The headers that the gateway reads from a client, and those it passes on.
 
 use anteroom_admission::Seconds;
+use anteroom_admin::bearer;
 use anteroom_config::Config;
 use http::header::{self, HeaderMap, HeaderName};
 
@@ -11,11 +12,6 @@ const QUEUE_TIMEOUT: HeaderName = HeaderName::from_static("x-anteroom-queue-time
 const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 const RETRY_COUNT: HeaderName = HeaderName::from_static("x-stainless-retry-count");
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-
-pub fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
-    let (scheme, token) = headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked(7)?;
-    scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
-}
 
 /// The keys that the request presents; some clients fill one header with a placeholder.
 pub fn keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {

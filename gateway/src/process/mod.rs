@@ -26,8 +26,8 @@ use pingora_core::services::listening::Service;
 use self::connection::{AdminPort, ClientPort};
 pub use self::lifecycle::{Lifecycle, Phase};
 pub use self::watchdog::Watch;
-use crate::admin;
 use crate::state::Gateway;
+use crate::{admin, observe};
 
 const DEFAULT_ADMIN: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9090);
 
@@ -84,6 +84,7 @@ pub fn serve(
     background.spawn(reload::watch(gateway.clone(), path)?);
     let desk = gateway.desk.clone();
     background.spawn(async move { desk.keep_time().await });
+    background.spawn(observe::keep_timeline(gateway.clone()));
     drop(entered);
 
     if upgrade {

@@ -1,12 +1,12 @@
 //! The event loop that joins clients, gateway and engines.
 
-use anteroom_admission::{Ending, Refusal, Seconds, Summary, Ticket, Usage, Verdict};
+use anteroom_admission::{Ending, Refusal, Seconds, Signals, Summary, Ticket, Usage, Verdict};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use super::Setup;
 use super::agenda::Agenda;
 use super::gateway::Gateway;
-use crate::engine::{self, Engine, Token};
+use crate::engine::{self, Engine, Profile, Token};
 use crate::score::{Fate, Record};
 use crate::stable_hash;
 use crate::traffic::{BLOCK_TOKENS, Planned};
@@ -29,6 +29,14 @@ enum Happening {
 struct Machine {
     engine: Engine,
     is_stepping: bool,
+    /// The length of all the steps that it has begun.
+    busy: Seconds,
+}
+
+impl Machine {
+    fn new(profile: Profile) -> Self {
+        Self { engine: Engine::new(profile), is_stepping: false, busy: 0.0 }
+    }
 }
 
 pub struct World<'a> {
@@ -80,11 +88,7 @@ impl<'a> World<'a> {
             agenda,
             summaries: vec![Summary::default(); gateways.len()],
             gateways,
-            machines: setup
-                .engines
-                .iter()
-                .map(|&profile| Machine { engine: Engine::new(profile), is_stepping: false })
-                .collect(),
+            machines: setup.engines.iter().copied().map(Machine::new).collect(),
             tokens: Vec::new(),
             random: StdRng::seed_from_u64(setup.seed),
         }
@@ -119,6 +123,36 @@ impl<'a> World<'a> {
             }
             self.follow_decisions();
         }
+        self.now = self.now.max(end);
+    }
+
+    /// Starts another engine, which gets no work until it is served, and returns its number.
+    pub fn add_engine(&mut self, profile: Profile) -> usize {
+        self.machines.push(Machine::new(profile));
+        self.machines.len() - 1
+    }
+
+    /// Makes these engines the pool's backends. The rest finish what they have.
+    pub fn serve(&mut self, engines: &[usize]) {
+        self.gateways.iter_mut().for_each(|gateway| gateway.set_engines(self.now, engines));
+        self.follow_decisions();
+    }
+
+    pub fn is_drained(&self, engine: usize) -> bool {
+        self.machines[engine].engine.is_empty()
+    }
+
+    /// For how long in all the engine has been running steps, which is what GPU use measures.
+    pub fn busy_time(&self, engine: usize) -> Seconds {
+        self.machines[engine].busy
+    }
+
+    pub fn signals(&self) -> Vec<Option<Signals>> {
+        let of = |(at, gateway): (usize, &Gateway)| {
+            let pools = gateway.admission.signals();
+            Some(Signals { instance: at.to_string(), uptime: self.now, pools })
+        };
+        self.gateways.iter().enumerate().map(of).collect()
     }
 
     fn handle_booked(&mut self) {
@@ -271,6 +305,7 @@ impl<'a> World<'a> {
         }
         if let Some(takes) = machine.engine.begin_step() {
             machine.is_stepping = true;
+            machine.busy += takes;
             self.agenda.book(self.now + takes, Happening::StepEnd(at));
         }
     }

@@ -2,7 +2,7 @@
 
 #[cfg(test)]
 mod tests;
-mod trial;
+pub(crate) mod trial;
 
 use anteroom_admission::Seconds;
 use anteroom_config::Span;
@@ -16,7 +16,7 @@ use crate::score::{Case, Fate, Summary, Yardstick, quantile, sorted, unfairness}
 use crate::traffic::{Schedule, Timing, Trace};
 
 /// Only the routing experiment has a prefix cache.
-const ENGINE: Profile = Profile { prefix_cache: false, ..Profile::H100_8B };
+pub(crate) const ENGINE: Profile = Profile { prefix_cache: false, ..Profile::H100_8B };
 const WARM_UP: Seconds = 30.0;
 /// After a start or a change, pacing has this long to adapt.
 const ADAPT: Seconds = 15.0;

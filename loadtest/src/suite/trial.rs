@@ -25,6 +25,12 @@ tenants:
 /// Traffic goes on for this long after the window, so that its last requests are not favoured.
 pub const TAIL: Seconds = 20.0;
 
+/// One gateway with that configuration.
+pub fn setup(engines: Vec<Profile>) -> Setup {
+    let clients = ["a", "b", "c"].map(|name| Client::new(name, 1.0)).into();
+    Setup::new(config_from(CONFIG, Path::new("suite")).ok(), engines, clients, 0)
+}
+
 /// How thoroughly to measure.
 #[derive(Clone, Debug)]
 pub struct Effort {
@@ -72,9 +78,7 @@ impl<'a> Trial<'a> {
         window: Range<Seconds>,
         traffic: impl Fn(u64) -> Vec<Planned> + Send + Sync + 'a,
     ) -> Self {
-        let clients = ["a", "b", "c"].map(|name| Client::new(name, 1.0)).into();
-        let setup = Setup::new(config_from(CONFIG, Path::new("suite")).ok(), engines, clients, 0);
-        Self { setup, window, traffic: std::sync::Arc::new(traffic) }
+        Self { setup: setup(engines), window, traffic: std::sync::Arc::new(traffic) }
     }
 
     /// Poisson arrivals at `load` times the engines' capacity, from a cold start.

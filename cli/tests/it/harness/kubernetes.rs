@@ -1,8 +1,7 @@
 //! A real control plane with no kubelet: etcd and the API server.
 
-use std::io::Write;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use super::*;
 
@@ -10,7 +9,7 @@ pub struct Cluster {
     pub api_server: Process,
     api_command: Command,
     _etcd: Process,
-    pub url: String,
+    pub api: Api,
     pub kubeconfig: PathBuf,
     folder: tempfile::TempDir,
 }
@@ -19,6 +18,67 @@ fn program(name: &str, flags: &str) -> Command {
     let mut command = Command::new(rig("kubernetes/bin").join(name));
     command.args(flags.split_whitespace());
     command
+}
+
+/// helm on the chart, with values from standard input.
+pub fn helm(verb: &str) -> Command {
+    let mut command = Command::new(rig("helm/bin/helm"));
+    command.args([verb, "anteroom"]).arg(repository("deploy/chart")).args(["--namespace", "anteroom", "--values", "-"]);
+    command
+}
+
+/// The API server, as its administrator.
+#[derive(Clone)]
+pub struct Api {
+    url: String,
+    authority: String,
+    http: reqwest::Client,
+}
+
+impl Api {
+    pub fn kubeconfig(&self, token: &str) -> String {
+        let access = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "test",
+            "clusters": [{"name": "test", "cluster": {"server": self.url, "certificate-authority": self.authority}}],
+            "users": [{"name": "test", "user": {"token": token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        });
+        access.to_string()
+    }
+
+    pub async fn call(&self, method: &str, path: &str, body: &Value) -> Value {
+        let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+        let request = self.http.request(method.parse().unwrap(), format!("{}{path}", self.url));
+        let request = request.bearer_auth("sesame").header("content-type", kind).json(body);
+        request.send().await.unwrap().json().await.unwrap()
+    }
+
+    pub async fn get(&self, path: &str) -> Value {
+        self.call("GET", path, &json!({})).await
+    }
+
+    pub async fn list(&self, path: &str) -> Vec<Value> {
+        serde_json::from_value(self.get(path).await["items"].take()).unwrap()
+    }
+}
+
+/// A CustomResourceDefinition that checks none of its fields.
+pub fn definition(group: &str, version: &str, kind: &str) -> Value {
+    let plural = format!("{}s", kind.to_lowercase());
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": format!("{plural}.{group}")},
+        "spec": {
+            "group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": version, "served": true, "storage": true, "schema": schema}],
+        },
+    })
+}
+
+/// The reason of an object's condition, if it has this status.
+pub fn condition<'a>(object: &'a Value, kind: &str, status: &str) -> Option<&'a str> {
+    let mut all = object["status"]["conditions"].as_array()?.iter();
+    all.find(|condition| condition["type"] == kind && condition["status"] == status)?["reason"].as_str()
 }
 
 impl Cluster {
@@ -44,16 +104,12 @@ impl Cluster {
             ),
         );
         let kubeconfig = folder.path().join("kubeconfig");
-        let access = json!({
-            "apiVersion": "v1", "kind": "Config", "current-context": "test",
-            "clusters": [{"name": "test", "cluster": {"server": format!("https://{api}"), "certificate-authority": cert.to_string()}}],
-            "users": [{"name": "test", "user": {"token": "sesame"}}],
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        });
-        std::fs::write(&kubeconfig, access.to_string()).unwrap();
+        let http = trusting(&folder.path().join("cert.pem")).build().unwrap();
+        let api = Api { url: format!("https://{api}"), authority: cert.to_string(), http };
+        std::fs::write(&kubeconfig, api.kubeconfig("sesame")).unwrap();
         let _etcd = Process::start(&mut program("etcd", &etcd));
         let cluster = Self {
-            url: format!("https://{api}"),
+            api,
             _etcd,
             api_server: Process::start(&mut api_command),
             api_command,
@@ -71,8 +127,10 @@ impl Cluster {
         )
     }
 
-    pub fn http(&self) -> reqwest::Client {
-        trusting(&self.folder.path().join("cert.pem")).build().unwrap()
+    /// Makes the pods of Deployments.
+    pub fn controller_manager(&self) -> Process {
+        let flags = "--secure-port 0 --leader-elect=false --controllers deployment,replicaset,resourcequota --kubeconfig";
+        Process::start(program("kube-controller-manager", flags).arg(&self.kubeconfig))
     }
 
     async fn ready(&self) {
@@ -93,25 +151,33 @@ impl Cluster {
     /// All that it printed, as an error if it failed.
     pub fn kubectl(&self, words: &str, input: impl ToString) -> Result<String, String> {
         let mut command = program("kubectl", words);
-        command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", self.folder.path());
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        child.stdin.take().unwrap().write_all(input.to_string().as_bytes()).unwrap();
-        let output = child.wait_with_output().unwrap();
-        let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        if output.status.success() { Ok(printed) } else { Err(printed) }
+        finish(command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", self.folder.path()), input)
+    }
+
+    pub fn apply(&self, objects: impl ToString) {
+        self.kubectl("apply -f -", objects).unwrap();
+    }
+
+    pub fn patch(&self, object: &str, patch: Value) {
+        self.kubectl(&format!("patch {object} --type merge --patch-file /dev/stdin"), patch).unwrap();
+    }
+
+    /// Installs the chart as `anteroom`, with these values.
+    pub fn install(&self, values: &Value) {
+        let mut command = helm("install");
+        finish(command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", self.folder.path()), values).unwrap();
+    }
+
+    pub async fn node(&self, name: &str, labels: Value, resources: Value) {
+        let labels = merged(json!({"kubernetes.io/hostname": name}), labels);
+        let resources = merged(json!({"cpu": "64", "memory": "1Ti", "pods": "500"}), resources);
+        let status = json!({"capacity": resources, "allocatable": resources});
+        self.kubectl("create -f -", json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}, "status": status})).unwrap();
+        pause(200).await;
     }
 
     /// Does the kubelet's part.
     pub fn set_status(&self, object: &str, status: Value) {
-        self.kubectl(
-            &format!("patch {object} --subresource status --type merge --patch-file /dev/stdin"),
-            json!({"status": status}),
-        )
-        .unwrap();
+        self.patch(&format!("{object} --subresource status"), json!({"status": status}));
     }
 }

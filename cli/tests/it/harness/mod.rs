@@ -2,20 +2,24 @@
 
 mod backend;
 mod gateway;
+mod kubelet;
 mod kubernetes;
 mod redis;
+mod signals;
 mod webhook;
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub use backend::*;
 pub use gateway::*;
+pub use kubelet::*;
 pub use kubernetes::*;
 pub use redis::*;
 pub use serde_json::{Value, json};
+pub use signals::*;
 pub use webhook::*;
 
 /// How long anything that should happen may take on a busy machine.
@@ -25,14 +29,18 @@ pub async fn pause(millis: u64) {
     tokio::time::sleep(Duration::from_millis(millis)).await;
 }
 
-pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+pub async fn eventually<T>(what: &str, check: impl AsyncFnMut() -> Option<T>) -> T {
+    within(PATIENCE, what, check).await
+}
+
+pub async fn within<T>(patience: Duration, what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         if let Some(found) = check().await {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
-        pause(10).await;
+        assert!(start.elapsed() < patience, "gave up waiting for {what}");
+        pause((start.elapsed().as_millis() as u64 / 20).clamp(10, 200)).await;
     }
 }
 
@@ -114,6 +122,10 @@ impl Process {
         eventually("the process to exit", async || self.child.try_wait().unwrap()).await
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub fn id(&self) -> u32 {
         self.child.id()
     }
@@ -156,6 +168,10 @@ pub fn free_address() -> String {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
 }
 
+pub fn free_port() -> u16 {
+    free_address().rsplit(':').next().unwrap().parse().unwrap()
+}
+
 /// A certificate for 127.0.0.1 and its key, as files in `folder`.
 pub fn certificate(folder: &std::path::Path) -> (std::path::PathBuf, std::path::PathBuf) {
     let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
@@ -172,7 +188,31 @@ pub fn trusting(cert: &std::path::Path) -> reqwest::ClientBuilder {
         .tls_certs_only([reqwest::Certificate::from_pem(&std::fs::read(cert).unwrap()).unwrap()])
 }
 
+/// A file of the repository.
+pub fn repository(path: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+pub fn read(path: &str) -> String {
+    std::fs::read_to_string(repository(path)).unwrap()
+}
+
 /// A file under `.rigs`, where `scripts/rig` installs outside servers.
 pub fn rig(path: &str) -> std::path::PathBuf {
-    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../.rigs").join(path)
+    repository(".rigs").join(path)
+}
+
+/// Runs a command to its end. Returns all that it printed, as an error if it failed.
+pub fn finish(command: &mut Command, input: impl ToString) -> Result<String, String> {
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    // It may end without reading.
+    let _ = child.stdin.take().unwrap().write_all(input.to_string().as_bytes());
+    let output = child.wait_with_output().unwrap();
+    let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    if output.status.success() { Ok(printed) } else { Err(printed) }
+}
+
+/// The documents of a YAML text.
+pub fn objects(text: &str) -> Vec<Value> {
+    anteroom_config::yaml::documents(text).unwrap().iter().map(|document| document.to_json()).collect()
 }

@@ -10,7 +10,6 @@ pub struct Webhook {
     pub cluster: Cluster,
     pub controllers: Vec<Process>,
     pub admin: String,
-    pub http: reqwest::Client,
     _scheduler: Process,
     pods: AtomicUsize,
 }
@@ -24,6 +23,14 @@ pub fn gpu_pod(gpus: u32, patch: Value) -> Value {
     )
 }
 
+/// A Deployment `x` of that pod.
+pub fn deployment(pod: Value) -> Value {
+    let labels =
+        merged(json!({"app": "x"}), pod["metadata"].get("labels").cloned().unwrap_or(json!({})));
+    let spec = json!({"selector": {"matchLabels": {"app": "x"}}, "template": {"metadata": {"labels": labels}, "spec": pod["spec"]}});
+    json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "x"}, "spec": spec})
+}
+
 pub fn controller(cluster: &Cluster, flags: &[&str]) -> Process {
     let mut command = anteroom(&["controller", "--namespace", "anteroom"]);
     command.args(["--webhook-listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]);
@@ -31,10 +38,11 @@ pub fn controller(cluster: &Cluster, flags: &[&str]) -> Process {
 }
 
 /// Plays the Service: each connection goes to the next replica that takes it.
-async fn balance(listener: TcpListener, replicas: Vec<String>) {
+pub async fn balance(listener: TcpListener, replicas: impl Fn() -> Vec<String>) {
     for turn in 0.. {
         let (mut client, _) = listener.accept().await.unwrap();
-        for replica in replicas.iter().cycle().skip(turn % replicas.len()).take(replicas.len()) {
+        let replicas = replicas();
+        for replica in replicas.iter().cycle().skip(turn % replicas.len().max(1)).take(replicas.len()) {
             if let Ok(mut server) = TcpStream::connect(replica).await {
                 [&client, &server].iter().for_each(|stream| stream.set_nodelay(true).unwrap());
                 tokio::spawn(async move {
@@ -66,13 +74,8 @@ impl Webhook {
             _ = cluster.kubectl(&format!("create priorityclass {class}"), "").unwrap()
         });
         let service = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let example = std::fs::read_to_string(concat!(
-            env!("CARGO_MANIFEST_DIR"),
-            "/../deploy/webhooks.yaml"
-        ))
-        .unwrap();
-        for document in anteroom_config::yaml::documents(&example).unwrap() {
-            let mut object = document.to_json();
+        let rendered = finish(helm("template").args(["--show-only", "templates/webhooks.yaml"]), "{}").unwrap();
+        for mut object in objects(&rendered) {
             let url = format!(
                 "https://{}{}",
                 service.local_addr().unwrap(),
@@ -90,10 +93,9 @@ impl Webhook {
             admin = format!("http://{}", ready["admin"].as_str().unwrap());
             controllers.push(process);
         }
-        tokio::spawn(balance(service, addresses));
+        tokio::spawn(balance(service, move || addresses.clone()));
         let this = Self {
             _scheduler: cluster.scheduler(),
-            http: cluster.http(),
             cluster,
             controllers,
             admin,
@@ -119,25 +121,17 @@ impl Webhook {
         .await
     }
 
+    /// From the API server, or from a controller's admin port.
     pub async fn get(&self, path: &str) -> Value {
-        let url = if path.starts_with("/api") { &self.cluster.url } else { &self.admin };
-        self.http
-            .get(format!("{url}{path}"))
-            .bearer_auth("sesame")
-            .send()
-            .await
-            .unwrap()
-            .json()
-            .await
-            .unwrap()
+        match path.starts_with("/api") {
+            true => self.cluster.api.get(path).await,
+            false => self.admin(path).await.json().await.unwrap(),
+        }
     }
 
-    pub async fn node(&self, name: &str, labels: Value, resources: Value) {
-        let labels = merged(json!({"kubernetes.io/hostname": name}), labels);
-        let resources = merged(json!({"cpu": "64", "memory": "1Ti", "pods": "500"}), resources);
-        let status = json!({"capacity": resources, "allocatable": resources});
-        self.cluster.kubectl("create -f -", json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}, "status": status})).unwrap();
-        pause(200).await;
+    pub async fn admin(&self, path: &str) -> reqwest::Response {
+        let http = reqwest::Client::builder().no_proxy().build().unwrap();
+        http.get(format!("{}{path}", self.admin)).bearer_auth("sesame").send().await.unwrap()
     }
 
     async fn post(&self, namespace: &str, pod: Value, query: &str) -> Result<Value, String> {
@@ -145,11 +139,8 @@ impl Webhook {
             json!({"metadata": {"name": format!("pod-{}", self.pods.fetch_add(1, SeqCst))}}),
             pod,
         );
-        let request = self
-            .http
-            .post(format!("{}/api/v1/namespaces/{namespace}/pods{query}", self.cluster.url));
-        let reply: Value =
-            request.bearer_auth("sesame").json(&pod).send().await.unwrap().json().await.unwrap();
+        let path = format!("/api/v1/namespaces/{namespace}/pods{query}");
+        let reply = self.cluster.api.call("POST", &path, &pod).await;
         if reply["kind"] == "Pod" { Ok(reply) } else { Err(reply["message"].to_string()) }
     }
 

@@ -1,0 +1,75 @@
+//! What the gateway's and the controller's admin ports share: the token's guard and the dashboard.
+
+mod page;
+
+use std::sync::Arc;
+
+use anteroom_config::Digest;
+use axum::Router;
+use axum::extract::Request;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::{Next, from_fn};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+
+pub use self::page::Page;
+
+/// The token in an `Authorization` header.
+pub fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked(7)?;
+    scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
+}
+
+/// A configured token is required wherever the port listens. With none, only loopback is open.
+#[derive(Clone)]
+pub struct Guard {
+    pub token: Arc<dyn Fn() -> Option<Digest> + Send + Sync>,
+    pub is_loopback: bool,
+    /// How to configure a token.
+    pub setting: &'static str,
+}
+
+impl Guard {
+    fn objection(&self, headers: &HeaderMap) -> Option<String> {
+        match (self.token)() {
+            Some(token) if bearer(headers).map(Digest::of) == Some(token) => None,
+            Some(_) => Some("Send the admin token as `Authorization: Bearer`.\n".to_owned()),
+            None if self.is_loopback => None,
+            None => Some(format!("Off loopback this needs a token. Set {}.\n", self.setting)),
+        }
+    }
+
+    /// Guards the routes of `data`, and adds the dashboard that shows them and `/healthz`.
+    pub fn around<S: Clone + Send + Sync + 'static>(self, data: Router<S>, page: Page) -> Router<S> {
+        let (own, document) = (self.clone(), page.document());
+        let check = move |request: Request, next: Next| {
+            let objection = own.objection(request.headers());
+            async move {
+                match objection {
+                    Some(message) => unauthorized(message),
+                    None => next.run(request).await,
+                }
+            }
+        };
+        // A browser cannot send a token with its first request. The page holds no data, so it is
+        // also the body of the refusal, and asks for the token itself.
+        let dashboard = async move |headers: HeaderMap| match self.objection(&headers) {
+            Some(_) => unauthorized(document),
+            None => document.into_response(),
+        };
+        data.route_layer(from_fn(check)).route("/", get(dashboard)).route("/healthz", get(async || "ok\n"))
+    }
+}
+
+fn unauthorized(body: impl IntoResponse) -> Response {
+    (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], body).into_response()
+}
+
+/// The reply of `/metrics`.
+pub fn metrics(page: Result<String, std::fmt::Error>) -> Response {
+    const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    match page {
+        Ok(page) => ([(header::CONTENT_TYPE, OPEN_METRICS)], page).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}

@@ -1,0 +1,140 @@
+//! Turns the totals that each gateway reports into one pool's rates.
+
+use std::collections::BTreeMap;
+
+use crate::{ClassSignals, Health, Histogram, PoolSignals, Seconds, Signals};
+
+/// A gateway that has not answered for this long is forgotten.
+const MEMORY: Seconds = 30.0;
+
+/// One pool over the time since the last sample, through all gateways.
+#[derive(Clone, Debug, Default)]
+pub struct Sample {
+    pub at: Seconds,
+    pub span: Seconds,
+    /// Whether every gateway answered, and had before.
+    pub is_complete: bool,
+    /// First attempts a second, whether they were sent, refused or left waiting; and their work.
+    pub requests: f64,
+    pub work: f64,
+    /// First attempts a second that were refused for lack of capacity.
+    pub refused: f64,
+    /// Work a second sent to backends, retries included.
+    pub dispatched: f64,
+    pub queue_depth: f64,
+    /// The part of the queue that is first attempts, and its work.
+    pub waiting: f64,
+    pub waiting_work: f64,
+    pub in_flight: f64,
+    /// Of the classes that the objective applies to.
+    pub ttft: Histogram,
+    pub ttft_objective: Option<Seconds>,
+    /// The gateways' mean estimate of the work a second that the pool can do, and one backend.
+    pub capacity: Option<(f64, f64)>,
+}
+
+impl Sample {
+    pub fn is_backed_up(&self) -> bool {
+        self.queue_depth > 0.0 || self.refused > 0.0
+    }
+
+    pub fn is_idle(&self) -> bool {
+        !self.is_backed_up() && self.in_flight == 0.0 && self.dispatched == 0.0
+    }
+}
+
+/// The waiters that are not retries, and their work.
+fn first_attempts(class: &ClassSignals) -> (f64, f64) {
+    let work = class.waiting_work - class.waiting_retry_work;
+    let part = if class.waiting_work > 0.0 { work / class.waiting_work } else { 0.0 };
+    (class.queue_depth as f64 * part, work)
+}
+
+/// What one gateway has counted since it started.
+#[derive(Default)]
+struct Counts {
+    heard: Seconds,
+    uptime: Seconds,
+    /// In the order of [`Sample`]'s rates.
+    totals: [f64; 4],
+    ttft: Histogram,
+}
+
+impl Counts {
+    fn of(now: Seconds, uptime: Seconds, pool: &PoolSignals) -> Self {
+        let mut counts = Self { heard: now, uptime, ..Self::default() };
+        for class in &pool.classes {
+            // A request is offered only once it has left the queue, so those in it are added.
+            let (waiting, new_work) = first_attempts(class);
+            let own = [
+                class.totals.offered_requests as f64 + waiting,
+                class.totals.offered_work + new_work,
+                class.totals.refused_requests as f64,
+                class.totals.dispatched_work,
+            ];
+            counts.totals.iter_mut().zip(own).for_each(|(total, own)| *total += own);
+            if !class.best_effort {
+                counts.ttft.merge(&class.totals.ttft);
+            }
+        }
+        counts
+    }
+}
+
+#[derive(Default)]
+pub struct Merger {
+    /// By instance.
+    gateways: BTreeMap<String, Counts>,
+    last: Option<Seconds>,
+}
+
+impl Merger {
+    /// `reports` has `None` for a gateway that did not answer. Returns `None` if none that did
+    /// has the pool.
+    pub fn merge(&mut self, now: Seconds, pool: &str, reports: &[Option<Signals>]) -> Option<Sample> {
+        self.gateways.retain(|_, counts| now - counts.heard < MEMORY);
+        let span = now - self.last.replace(now).unwrap_or(now);
+        let is_complete = reports.iter().all(Option::is_some);
+        let mut sample = Sample { at: now, span, is_complete, ..Sample::default() };
+        // Two addresses may lead to one gateway.
+        let answers: BTreeMap<&str, (Seconds, &PoolSignals)> = (reports.iter().flatten())
+            .filter_map(|signals| {
+                let own = signals.pools.iter().find(|own| own.name == pool)?;
+                Some((signals.instance.as_str(), (signals.uptime, own)))
+            })
+            .collect();
+        let mut estimates = Vec::new();
+        for (&instance, &(uptime, pool)) in &answers {
+            let counts = Counts::of(now, uptime, pool);
+            match self.gateways.get(instance).filter(|before| before.uptime < uptime) {
+                Some(before) => {
+                    let rate = |at: usize| {
+                        (counts.totals[at] - before.totals[at]) / (uptime - before.uptime)
+                    };
+                    sample.requests += rate(0);
+                    sample.work += rate(1);
+                    sample.refused += rate(2).max(0.0);
+                    sample.dispatched += rate(3).max(0.0);
+                    sample.ttft.merge(&counts.ttft.since(&before.ttft));
+                }
+                None => sample.is_complete = false,
+            }
+            self.gateways.insert(instance.to_owned(), counts);
+            for class in &pool.classes {
+                sample.queue_depth += class.queue_depth as f64;
+                let (waiting, work) = first_attempts(class);
+                sample.waiting += waiting;
+                sample.waiting_work += work;
+            }
+            sample.in_flight += pool.backends.iter().map(|own| own.in_flight as f64).sum::<f64>();
+            sample.ttft_objective = sample.ttft_objective.or(pool.ttft_objective);
+            let up = pool.backends.iter().filter(|backend| backend.health == Health::Up).count();
+            let capacity = pool.capacity.filter(|capacity| *capacity > 0.0 && up > 0);
+            estimates.extend(capacity.map(|capacity| (capacity, capacity / up as f64)));
+        }
+        let count = estimates.len() as f64;
+        let shares = estimates.into_iter().map(|(all, each)| (all / count, each / count));
+        sample.capacity = shares.reduce(|a, b| (a.0 + b.0, a.1 + b.1));
+        (!answers.is_empty()).then_some(sample)
+    }
+}

@@ -1,0 +1,254 @@
+//! How many replicas a pool needs. Like the rest of this crate it is told the time.
+//!
+//! The queue and the first-token times say *whether* to grow: only under pressure that lasts.
+//! Demand over one replica's capacity says *how far*, so one step gets there, and replicas that
+//! are still starting count. It shrinks to the most that was needed in a long window.
+
+mod history;
+mod learning;
+mod merge;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+
+use anteroom_config::Span;
+use anteroom_config::autoscaler::Autoscaler;
+
+use self::history::{History, Stretch};
+use self::learning::{Capacity, Startup};
+use self::merge::{Merger, Sample};
+use crate::{Seconds, Signals};
+
+/// How often [`Scaler::decide`] expects to be called.
+pub const INTERVAL: Seconds = 1.0;
+/// Pressure that comes and goes is judged over this many surge windows.
+const LONG_WINDOW: f64 = 6.0;
+/// The part of first attempts that may be refused before that counts as pressure.
+const TOLERATED_REFUSALS: f64 = 0.01;
+/// Fewer first tokens than this have no 95th percentile.
+const LEAST_FIRST_TOKENS: u64 = 20;
+/// Below this utilization, what is late or refused would be so with more replicas too.
+const LEAST_UTILIZATION: f64 = 0.5;
+/// What the pool needs while under no pressure is its mean demand over this long.
+const USUAL: Seconds = 60.0;
+/// The most that a pool grows by at once while nothing is known of its capacity.
+const BLIND_GROWTH: f64 = 4.0;
+
+/// The target as it stands.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Fleet {
+    /// Asked for, whether or not they have started.
+    pub replicas: u32,
+    pub ready: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Why {
+    /// A request has come to a pool with no replica.
+    Waking,
+    Shedding,
+    QueueGrowing,
+    QueueDeep,
+    SlowFirstTokens,
+    Underused,
+    Idle,
+    /// It is outside `minReplicas` and `maxReplicas`.
+    Bounds,
+    Steady,
+    /// No gateway that answers has the pool.
+    NoSignals,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Decision {
+    /// Within the bounds. Whether there are GPUs for them is for the caller to find.
+    pub replicas: u32,
+    /// The same with no bounds.
+    pub needed: u32,
+    pub why: Why,
+    /// What it rests on: demand as a number of fully used replicas, and the pool's state.
+    pub demand: Option<f64>,
+    pub queue_depth: f64,
+    pub refused_part: f64,
+    pub ttft_p95: Option<Seconds>,
+}
+
+#[derive(Default)]
+pub struct Scaler {
+    merger: Merger,
+    history: History,
+    startup: Startup,
+    capacity: Capacity,
+    /// The needs within the scale-down window that no later one has reached, so highest first.
+    peaks: VecDeque<(Seconds, u32)>,
+    recommended: u32,
+}
+
+impl Scaler {
+    /// `startup` is what an earlier one had learned.
+    pub fn new(startup: Option<Seconds>) -> Self {
+        let mut scaler = Self::default();
+        startup.into_iter().for_each(|took| scaler.startup.record(took));
+        scaler
+    }
+
+    /// How long a pod takes from being asked for to being ready, once one has been seen.
+    pub fn startup(&self) -> Option<Seconds> {
+        self.startup.learned()
+    }
+
+    /// `reports` has an entry for each gateway, `None` if it did not answer.
+    pub fn decide(
+        &mut self,
+        now: Seconds,
+        spec: &Autoscaler,
+        fleet: Fleet,
+        reports: &[Option<Signals>],
+    ) -> Decision {
+        self.startup.observe(now, fleet);
+        // A recommendation stands as if it had been followed, or it would be made afresh each time.
+        let current = fleet.replicas.max(if spec.recommend_only { self.recommended } else { 0 });
+        let long = LONG_WINDOW * spec.windows.surge.seconds();
+        let sample = self.merger.merge(now, spec.pool(), reports);
+        let (needed, why, basis) = match &sample {
+            Some(sample) => {
+                self.capacity.observe(sample);
+                self.history.push(sample.clone(), long.max(USUAL));
+                self.assess(spec, Fleet { replicas: current, ..fleet }, sample)
+            }
+            None => {
+                self.history.clear();
+                (current, Why::NoSignals, self.history.ago(0.0, 0.0))
+            }
+        };
+        let mut decision = Decision {
+            replicas: 0,
+            needed,
+            why,
+            demand: self.capacity.get().map(|each| basis.demand() / each),
+            queue_depth: sample.as_ref().map_or(0.0, |sample| sample.queue_depth),
+            refused_part: basis.refused_part(),
+            ttft_p95: basis.ttft().quantile(0.95),
+        };
+        let peak = self.peak(now, spec, needed);
+        if needed <= current && why != Why::NoSignals {
+            decision.needed = peak.min(current);
+            decision.why = match decision.needed {
+                same if same == current => Why::Steady,
+                0 => Why::Idle,
+                _ => Why::Underused,
+            };
+        }
+        decision.replicas = decision.needed.max(spec.min_replicas).min(spec.max_replicas);
+        if decision.replicas.cmp(&current) != decision.needed.cmp(&current)
+            && decision.replicas != current
+        {
+            decision.why = Why::Bounds;
+        }
+        self.recommended = decision.replicas;
+        decision
+    }
+
+    /// Notes a need, and returns the highest of the scale-down window.
+    fn peak(&mut self, now: Seconds, spec: &Autoscaler, needed: u32) -> u32 {
+        // Giving a replica up too early costs a start-up with too few, so a slow one is kept longer.
+        let learned = (3.0 * self.startup.get()).clamp(120.0, 900.0);
+        let window = spec.windows.scale_down.map_or(learned, Span::seconds);
+        self.peaks.retain(|&(at, peak)| peak > needed && now - at < window);
+        self.peaks.push_back((now, needed));
+        self.peaks[0].1
+    }
+
+    /// The replicas needed now, and the samples that say so. Only pressure makes that more than
+    /// there are.
+    fn assess(&self, spec: &Autoscaler, fleet: Fleet, latest: &Sample) -> (u32, Why, Stretch<'_>) {
+        let window = spec.windows.scale_down.map_or(USUAL, |window| window.seconds().min(USUAL));
+        let usual = self.history.ago(window.max(INTERVAL), 0.0);
+        if fleet.replicas == 0 {
+            let is_wanted = latest.is_backed_up();
+            return (is_wanted.into(), if is_wanted { Why::Waking } else { Why::Steady }, usual);
+        }
+        if let Some((why, stretch)) = self.pressure(spec, fleet, latest) {
+            return (self.size_for(spec, fleet, latest, stretch), why, stretch);
+        }
+        let needed = match self.capacity.get() {
+            // What a silent gateway sees is unknown, and a pool with a standing queue is all in use.
+            _ if !latest.is_complete => fleet.replicas,
+            _ if self.history.backed_up(USUAL).span() >= spec.windows.surge.seconds() => fleet.replicas,
+            Some(each) => (usual.demand() / each / spec.targets.utilization).ceil() as u32,
+            None if latest.is_idle() => 0,
+            None => fleet.replicas,
+        };
+        (needed.max((!latest.is_idle()).into()).min(fleet.replicas), Why::Steady, usual)
+    }
+
+    /// What shows that the pool is too small, if anything does, and the samples to size it by.
+    fn pressure(&self, spec: &Autoscaler, fleet: Fleet, latest: &Sample) -> Option<(Why, Stretch<'_>)> {
+        let surge = spec.windows.surge.seconds();
+        let ttft = spec.targets.ttft.map(Span::seconds).or(latest.ttft_objective);
+        let symptom = |stretch: Stretch| {
+            let (first_tokens, depth) = (stretch.ttft(), stretch.mean(|sample| sample.queue_depth));
+            let p95 = first_tokens.quantile(0.95).filter(|_| first_tokens.count() >= LEAST_FIRST_TOKENS);
+            let symptoms = [
+                (Why::Shedding, stretch.refused_part() > TOLERATED_REFUSALS),
+                (Why::QueueGrowing, stretch.queue_growth() > stretch.chance()),
+                (
+                    Why::QueueDeep,
+                    spec.targets.queue_depth.is_some_and(|most| depth > most * f64::from(fleet.ready)),
+                ),
+                (Why::SlowFirstTokens, p95.zip(ttft).is_some_and(|(p95, most)| p95 > most)),
+            ];
+            let least = self.capacity.get().unwrap_or(0.0) * f64::from(fleet.ready) * LEAST_UTILIZATION;
+            let found = symptoms.into_iter().find(|symptom| symptom.1).map(|symptom| symptom.0);
+            found.filter(|_| stretch.demand() >= least)
+        };
+        let (recent, long) = (self.history.ago(surge, 0.0), self.history.ago(LONG_WINDOW * surge, 0.0));
+        let streak = self.history.backed_up(LONG_WINDOW * surge);
+        if streak.span() >= surge - INTERVAL / 2.0 {
+            // The longer stretch is the better measure, unless demand has risen again within it.
+            let basis = if recent.sure_demand() > streak.demand() { recent } else { streak };
+            if let Some(why) = symptom(recent).or(symptom(streak)) {
+                return Some((why, basis));
+            }
+        }
+        // A pool that lets everything through has no queue, and shows a surge only by its lateness.
+        let earlier = self.history.ago(2.0 * surge, surge);
+        if [earlier, recent].map(symptom) == [Some(Why::SlowFirstTokens); 2] {
+            return Some((Why::SlowFirstTokens, recent));
+        }
+        // Each third must show it, so that neither a blip nor the onset of a surge is enough.
+        let third = LONG_WINDOW * surge / 3.0;
+        let thirds = [2.0, 1.0, 0.0].map(|n| symptom(self.history.ago((n + 1.0) * third, n * third)));
+        Some((thirds.into_iter().reduce(Option::and)??, long))
+    }
+
+    /// The replicas that end the pressure, by the time that they have started.
+    fn size_for(&self, spec: &Autoscaler, fleet: Fleet, latest: &Sample, stretch: Stretch) -> u32 {
+        let (asked, ready) = (f64::from(fleet.replicas), f64::from(fleet.ready));
+        let by_depth = spec.targets.queue_depth.map_or(0.0, |most| latest.queue_depth / most);
+        let is_starting = fleet.ready < fleet.replicas;
+        let (surge, since_start) = (spec.windows.surge.seconds(), latest.at - self.startup.last_start);
+        let long = LONG_WINDOW * surge;
+        // Pressure goes on while pods start, so only demand that clearly outgrows them is news.
+        let lasting = self.history.ago(surge, 0.0).least_demand().max(self.history.ago(long, surge).sure_demand());
+        let by_demand = match self.capacity.get() {
+            Some(each) if is_starting && lasting <= asked * each => asked,
+            Some(each) => {
+                let startup = self.startup.get();
+                let demand = stretch.demand()
+                    + (self.history.trend() * startup).min(stretch.demand())
+                    + latest.waiting_work / startup.max(USUAL);
+                demand / each / spec.targets.utilization
+            }
+            None if is_starting || since_start < stretch.span() => asked,
+            None => {
+                let served = stretch.mean(|sample| sample.dispatched);
+                ready * (stretch.demand() / served).min(BLIND_GROWTH)
+            }
+        };
+        // Pressure that demand does not explain is met with one more, once the last has had its effect.
+        let is_settled = !is_starting && since_start > long;
+        by_demand.max(by_depth).max(asked + f64::from(u8::from(is_settled))).ceil() as u32
+    }
+}

@@ -1,0 +1,108 @@
+//! The autoscaler on a real control plane, with scripted signals and pods that never start.
+
+use crate::harness::*;
+
+struct Rig(Webhook);
+
+impl Rig {
+    async fn replicas(&self, namespace: &str) -> u64 {
+        let deployment = self.0.get(&format!("/apis/apps/v1/namespaces/{namespace}/deployments/x")).await;
+        deployment["spec"]["replicas"].as_u64().unwrap()
+    }
+
+    async fn reaches(&self, namespace: &str, count: u64) {
+        eventually(&format!("{count} replicas"), async || (self.replicas(namespace).await == count).then_some(())).await;
+    }
+
+    /// The status, once a condition says this.
+    async fn says(&self, namespace: &str, kind: &str, status: &str, reason: &str) -> Value {
+        let path = format!("/apis/anteroom.dev/v1alpha1/namespaces/{namespace}/inferenceautoscalers/x");
+        let found = eventually(reason, async || {
+            let object = self.0.get(&path).await;
+            let is_current = object["status"]["observedGeneration"] == object["metadata"]["generation"];
+            (is_current && condition(&object, kind, status) == Some(reason)).then_some(object)
+        });
+        found.await["status"].take()
+    }
+
+    async fn pending(&self) -> usize {
+        self.0.cluster.api.list("/api/v1/pods?fieldSelector=spec.nodeName=").await.len()
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a Kubernetes control plane: make e2e"]
+async fn autoscalers_stop_at_what_would_be_admitted_and_would_fit() {
+    let rig = Rig(Webhook::start(2, &[]).await);
+    let (cluster, gateway) = (&rig.0.cluster, Scripted::start(Some(50.0)).await);
+    let _manager = cluster.controller_manager();
+    cluster.node("n", json!({}), json!({"nvidia.com/gpu": 8})).await;
+    for namespace in ["a", "b"] {
+        cluster.apply(merged(deployment(gpu_pod(1, json!({}))), json!({"metadata": {"namespace": namespace}})));
+    }
+
+    // Two that surge at once do not claim the same GPUs. K7, K10: it stays there while none starts.
+    let both = ["a", "b"].map(|namespace| gateway.autoscaler(namespace, json!({})));
+    cluster.apply(json!({"apiVersion": "v1", "kind": "List", "items": both}));
+    for namespace in ["a", "b"] {
+        rig.says(namespace, "Limited", "True", "FreeGpus").await;
+    }
+    pause(3000).await;
+    assert_eq!((rig.replicas("a").await + rig.replicas("b").await, rig.pending().await), (8, 0));
+    assert!(!cluster.kubectl("get events -A", "").unwrap().contains("FailedScheduling"));
+
+    // K9
+    let before = rig.replicas("a").await;
+    gateway.set(None);
+    rig.says("a", "Active", "False", "NoSignals").await;
+    pause(5000).await;
+    assert_eq!(rig.replicas("a").await, before);
+    gateway.set(Some(0.0));
+    rig.reaches("a", 0).await;
+    rig.reaches("b", 0).await;
+    cluster.kubectl("delete ias x -n b", "").unwrap();
+
+    // K11, against a quota
+    rig.0.policy(json!({"namespaces": {"a": {"gpuQuota": 3}}})).await;
+    let silent = Scripted::start(None).await;
+    cluster.apply(gateway.autoscaler("a", json!({"gateways": {"urls": [silent.url, gateway.url]}})));
+    gateway.set(Some(50.0));
+    rig.says("a", "Active", "True", "PartialSignals").await;
+    assert_eq!(rig.says("a", "Limited", "True", "Quota").await["replicas"], 3);
+
+    // K8
+    rig.0.policy(json!({})).await;
+    cluster.apply(gateway.autoscaler("a", json!({"maxPendingPods": 2})));
+    rig.reaches("a", 10).await;
+    eventually("two pods to wait", async || (rig.pending().await == 2).then_some(())).await;
+    gateway.set(Some(0.0));
+    rig.reaches("a", 0).await;
+
+    cluster.kubectl("autoscale deployment x -n a --max 5", "").unwrap();
+    cluster.apply(gateway.autoscaler("a", json!({})));
+    rig.says("a", "Conflict", "True", "HorizontalPodAutoscaler").await;
+    cluster.apply(gateway.autoscaler("a", json!({"recommendOnly": true})));
+    rig.says("a", "Conflict", "False", "NoConflict").await;
+    gateway.set(Some(50.0));
+    eventually("a recommendation", async || (rig.0.get("/autoscalers/a/x").await["recommendedReplicas"] == 8).then_some(())).await;
+    let metrics = rig.0.admin("/metrics").await.text().await.unwrap();
+    assert!(metrics.contains(r#"anteroom_autoscaler_recommended_replicas{namespace="a",autoscaler="x"} 8"#), "{metrics}");
+    assert_eq!((rig.replicas("a").await, rig.0.admin("/autoscalers/a/y").await.status().as_u16()), (0, 404));
+
+    cluster.apply(gateway.autoscaler("a", json!({"minReplicas": 300})));
+    rig.says("a", "Active", "False", "Invalid").await;
+    cluster.apply(gateway.autoscaler("a", json!({"targetRef": {"name": "absent"}})));
+    rig.says("a", "Active", "False", "TargetUnavailable").await;
+
+    // Anything with a scale subresource will do.
+    let scale = json!({"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas", "labelSelectorPath": ".status.selector"});
+    cluster.apply(merged(definition("example.com", "v1", "Fleet"), json!({"spec": {"versions": {"subresources": {"scale": scale}}}})));
+    cluster.kubectl("wait --for condition=established crd/fleets.example.com", "").unwrap();
+    let fleet = json!({
+        "apiVersion": "example.com/v1", "kind": "Fleet", "metadata": {"name": "x", "namespace": "b"},
+        "spec": {"replicas": 1, "template": {"spec": gpu_pod(2, json!({}))["spec"]}}, "status": {"selector": "app=fleet"},
+    });
+    eventually("the kind to be served", async || cluster.kubectl("apply -f -", &fleet).ok()).await;
+    cluster.apply(gateway.autoscaler("b", json!({"targetRef": {"apiVersion": "example.com/v1", "kind": "Fleet"}})));
+    assert_eq!(rig.says("b", "Limited", "True", "FreeGpus").await["replicas"], 4);
+}

@@ -1,0 +1,98 @@
+//! Leader election by a Lease. Only the autoscaler needs it: every replica answers reviews.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::jiff::Timestamp;
+use kube::Api;
+use kube::api::{ObjectMeta, PostParams};
+
+use crate::state::Controller;
+
+const NAME: &str = "anteroom-autoscaler";
+/// A leader that cannot renew stops well before another may take over.
+const DURATION: Duration = Duration::from_secs(15);
+const RENEW_DEADLINE: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(2);
+
+pub struct Candidate {
+    controller: Arc<Controller>,
+    api: Api<Lease>,
+    identity: String,
+    /// The record as last seen, and when that was first so. Expiry runs on our own clock.
+    seen: (LeaseSpec, Instant),
+}
+
+impl Candidate {
+    pub fn new(controller: Arc<Controller>) -> Self {
+        let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "anteroom".to_owned());
+        Self {
+            api: Api::namespaced(controller.client.clone(), &controller.namespace),
+            identity: format!("{host}_{:08x}", rand::random::<u32>()),
+            seen: (LeaseSpec::default(), Instant::now()),
+            controller,
+        }
+    }
+
+    /// Takes or renews the lease, for ever.
+    pub async fn stand(&mut self) {
+        loop {
+            let (began, was_leading) = (Instant::now(), self.controller.is_leader());
+            match tokio::time::timeout(RENEW_DEADLINE / 2, self.claim()).await.map_err(Into::into).flatten() {
+                Ok(won) => *self.controller.leads_until.lock() = won.then(|| began + RENEW_DEADLINE),
+                Err(error) => tracing::warn!(error = format!("{error:#}"), "the lease cannot be read or written"),
+            }
+            if self.controller.is_leader() && !was_leading {
+                tracing::info!(identity = self.identity, "leading");
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    async fn claim(&mut self) -> anyhow::Result<bool> {
+        let stored = self.api.get_opt(NAME).await?;
+        let before = stored.as_ref().and_then(|lease| lease.spec.clone()).unwrap_or_default();
+        if before != self.seen.0 {
+            self.seen = (before.clone(), Instant::now());
+        }
+        let holder = before.holder_identity.as_deref().unwrap_or_default();
+        let is_ours = holder == self.identity;
+        if !is_ours && !holder.is_empty() && self.seen.1.elapsed() < DURATION {
+            return Ok(false);
+        }
+        let now = Some(MicroTime(Timestamp::now()));
+        let spec = Some(LeaseSpec {
+            holder_identity: Some(self.identity.clone()),
+            lease_duration_seconds: Some(DURATION.as_secs() as i32),
+            acquire_time: if is_ours { before.acquire_time } else { now.clone() },
+            renew_time: now,
+            lease_transitions: Some(before.lease_transitions.map_or(0, |count| count.saturating_add((!is_ours).into()))),
+            ..LeaseSpec::default()
+        });
+        let written = match stored {
+            Some(lease) => self.api.replace(NAME, &PostParams::default(), &Lease { spec, ..lease }).await,
+            None => {
+                let metadata = ObjectMeta { name: Some(NAME.to_owned()), ..ObjectMeta::default() };
+                self.api.create(&PostParams::default(), &Lease { metadata, spec }).await
+            }
+        };
+        match written {
+            Err(kube::Error::Api(status)) if status.code == 409 => Ok(false),
+            other => Ok(other.map(|_| true)?),
+        }
+    }
+
+    /// Lets another take over at once.
+    pub async fn resign(&self) -> kube::Result<()> {
+        *self.controller.leads_until.lock() = None;
+        let mut lease = self.api.get(NAME).await?;
+        let spec = lease.spec.get_or_insert_default();
+        if spec.holder_identity.take_if(|holder| *holder == self.identity).is_some() {
+            spec.lease_duration_seconds = Some(1);
+            self.api.replace(NAME, &PostParams::default(), &lease).await?;
+        }
+        Ok(())
+    }
+}

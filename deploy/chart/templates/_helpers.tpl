@@ -1,0 +1,117 @@
+{{/* Those with a component take (list $ "gateway") or (list $ "controller"). */}}
+
+{{- define "anteroom.selector" -}}
+app.kubernetes.io/name: anteroom
+app.kubernetes.io/instance: {{ (first .).Release.Name }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "anteroom.metadata" -}}
+name: {{ (first .).Release.Name }}-{{ last . }}
+namespace: {{ (first .).Release.Namespace }}
+labels: {{- include "anteroom.selector" . | nindent 2 }}
+{{- end }}
+
+{{- define "anteroom.adminSecret" -}}
+{{ .Values.admin.existingSecret | default (printf "%s-admin" .Release.Name) }}
+{{- end }}
+
+{{- define "anteroom.keysSecret" -}}
+{{ .Values.gateway.keysSecret | default (printf "%s-keys" .Release.Name) }}
+{{- end }}
+
+{{/* A component's ServiceAccount and disruption budget, and its Deployment up to its container's args. */}}
+{{- define "anteroom.workload" -}}
+{{- $ := first . }}
+{{- $own := get $.Values (last .) -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "anteroom.metadata" . | nindent 2 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "anteroom.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "anteroom.selector" . | nindent 6 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "anteroom.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ $own.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {{- include "anteroom.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "anteroom.selector" . | nindent 8 }}
+      annotations:
+        # What a reload cannot change restarts the pods.
+        anteroom.dev/restart: {{ list $.Values.redis ($own.config | default dict | dig "redis" "") ($own.config | default dict | dig "threads" "") | toJson | sha256sum | trunc 16 | quote }}
+        {{- with $own.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      serviceAccountName: {{ $.Release.Name }}-{{ last . }}
+      priorityClassName: {{ $own.priorityClassName | quote }}
+      nodeSelector: {{ toJson $own.nodeSelector }}
+      tolerations: {{ toJson $own.tolerations }}
+      {{- with $.Values.image.pullSecrets }}
+      imagePullSecrets: {{- range . }}
+        - name: {{ quote . }}
+      {{- end }}
+      {{- end }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "anteroom.selector" . | nindent 14 }}
+      containers:
+        - name: {{ last . }}
+          image: {{ printf "%s:%s" $.Values.image.repository ($.Values.image.tag | default $.Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ $.Values.image.pullPolicy }}
+          resources: {{ toJson $own.resources }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 2
+          volumeMounts:
+            - {name: files, mountPath: /etc/anteroom, readOnly: true}
+{{- end }}
+
+{{/* A Role with its binding. Takes $, the component, a suffix, the namespace or "" for the cluster, and the rules. */}}
+{{- define "anteroom.grant" -}}
+{{- $ := index . 0 }}
+{{- $account := printf "%s-%s" $.Release.Name (index . 1) }}
+{{- $namespace := index . 3 }}
+{{- $kind := ternary "ClusterRole" "Role" (empty $namespace) }}
+{{- $metadata := dict "name" (print $account (index . 2)) }}
+{{- if $namespace }}{{ $_ := set $metadata "namespace" $namespace }}{{ end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata: {{ toJson $metadata }}
+rules: {{- index . 4 | trim | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata: {{ toJson $metadata }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $metadata.name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $account }}, namespace: {{ $.Release.Namespace }}}
+{{- end }}

@@ -1,0 +1,38 @@
+{{- if .Values.controller.enabled }}
+apiVersion: v1
+kind: Service
+metadata: {{- include "anteroom.metadata" (list $ "webhook") | nindent 2 }}
+spec:
+  selector: {{- include "anteroom.selector" (list $ "controller") | nindent 4 }}
+  ports:
+    - {name: webhook, port: {{ .Values.webhook.servicePort }}, targetPort: webhook}
+---
+{{ include "anteroom.workload" (list $ "controller") }}
+          args:
+            - controller
+            - --namespace={{ .Release.Namespace }}
+            - --webhook-listen=0.0.0.0:{{ .Values.webhook.port }}
+            - --admin-listen=0.0.0.0:{{ .Values.admin.port }}
+            - --admin-token-file=/etc/anteroom/token
+            - --service={{ .Release.Name }}-webhook
+            - --webhook-configuration={{ .Release.Name }}
+            {{- if .Values.gateway.enabled }}
+            - --gateway-selector=app.kubernetes.io/instance={{ .Release.Name }},app.kubernetes.io/component=gateway
+            - --gateway-port={{ .Values.admin.port }}
+            {{- end }}
+          ports:
+            - {name: webhook, containerPort: {{ .Values.webhook.port }}}
+            - {name: admin, containerPort: {{ .Values.admin.port }}}
+      volumes:
+        - name: files
+          projected:
+            sources:
+              - secret: {name: {{ include "anteroom.adminSecret" . }}}
+{{- with .Values.policy }}
+---
+apiVersion: anteroom.dev/v1alpha1
+kind: GpuPolicy
+metadata: {name: default}
+spec: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,96 @@
+# No image is published: build deploy/Dockerfile and name it here.
+image:
+  repository: anteroom
+  # The chart's version if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+admin:
+  # Health, metrics and the dashboard, on both gateway and controller.
+  port: 9090
+  # A Secret with the admin token under `token`. If empty, one is generated, and kept on upgrades.
+  existingSecret: ""
+
+gateway:
+  enabled: true
+  # More than one needs `redis`, or each keeps limits and pacing to itself.
+  replicas: 1
+  port: 8080
+  serviceType: ClusterIP
+  # A Secret whose entries keys can name, as in `file: acme-web`. If empty, one is generated with
+  # the entry `default`.
+  keysSecret: ""
+  # New requests are still served for the delay, and running ones may go on for the timeout.
+  drainDelaySeconds: 5
+  drainTimeoutSeconds: 600
+  # The gateway's configuration file. The chart sets `listen`, `admin`, `drain_*` and `redis`.
+  config:
+    pools:
+      - name: default
+        kubernetes: {selector: anteroom.dev/pool=default, port: 8000}
+    tenants:
+      - name: default
+        keys: [{name: default, file: default}]
+  # Memory covers the default `http.max_buffered_bytes` of 1 GiB and 10,000 streams.
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+    limits: {memory: 2Gi}
+  podAnnotations: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+
+redis:
+  # Such as redis://redis.cache:6379. For Sentinel or Cluster, set `gateway.config.redis`.
+  url: ""
+  # A Secret with its password under `password`.
+  passwordSecret: ""
+
+controller:
+  enabled: true
+  replicas: 2
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  podAnnotations: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+
+webhook:
+  # Ignore admits pods while no controller answers. Fail refuses them.
+  failurePolicy: Ignore
+  port: 8443
+  servicePort: 443
+  # Never sent to the webhook, beside kube-system and the release's own namespace.
+  exemptNamespaces: []
+  # Lets the controller annotate nodes, which a policy with `tenantIsolation` needs. It is implied
+  # by that setting in `policy`.
+  tenantIsolation: false
+
+# The spec of the GpuPolicy `default`. Set it to null to manage policies yourself.
+policy:
+  mode: Audit
+
+autoscaler:
+  # The only namespaces in which it may scale and annotate pods; all if empty.
+  namespaces: []
+  # Kinds that it may scale beside Deployments and StatefulSets, as {apiGroup, resource}.
+  extraTargets: []
+  # The only Secrets that a `tokenSecretRef` can name.
+  tokenSecretNames: []
+
+serviceMonitor:
+  enabled: false
+  labels: {}
+
+# The alerts of files/alerts.yaml, for the Prometheus Operator.
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# A ConfigMap with files/grafana.json, for Grafana's dashboard sidecar.
+grafanaDashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}

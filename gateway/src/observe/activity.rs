@@ -1,0 +1,84 @@
+//! Who sent what and how it ended, counted a second at a time for the dashboard.
+
+use std::sync::Arc;
+
+use anteroom_admission::{Quota, Seconds};
+use foldhash::HashMap;
+use http::HeaderValue;
+use parking_lot::Mutex;
+
+use crate::exchange::{Outcome, Record, WOULD_QUEUE};
+use crate::plan::Caller;
+
+/// Past this many groups in one second, further callers are counted together.
+const MAX_GROUPS: usize = 1000;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Fate {
+    pub pool: Option<Arc<str>>,
+    pub class: Option<Arc<str>>,
+    /// In a dry run, the refusal that it was spared if there is one.
+    pub outcome: Outcome,
+    pub is_dry_run: bool,
+}
+
+/// The requests of one key that fared alike.
+#[derive(Clone)]
+pub struct Group {
+    /// Absent for requests with no valid key, and for those past the bound.
+    pub caller: Option<Arc<Caller>>,
+    pub fate: Fate,
+    pub requests: u64,
+    pub tokens: u64,
+    /// Of the first.
+    pub id: HeaderValue,
+    /// Of the last.
+    pub retry_after: Option<Seconds>,
+    pub quota: Quota,
+}
+
+impl Group {
+    /// Whether they were refused or a backend failed them.
+    pub fn is_trouble(&self) -> bool {
+        ![Outcome::OK, Outcome::CLIENT_CLOSED, Outcome::BACKEND_REJECTED].contains(&self.fate.outcome)
+    }
+}
+
+/// By the caller's address, which its group keeps from being used again.
+#[derive(Default)]
+pub struct Activity(Mutex<HashMap<(Option<usize>, Fate), Group>>);
+
+impl Activity {
+    pub fn count(&self, record: &Record, outcome: Outcome) {
+        let spared = record.spared.filter(|&spared| spared != WOULD_QUEUE);
+        let fate = Fate {
+            pool: record.pool.clone(),
+            class: record.class.clone(),
+            outcome: spared.map_or(outcome, Outcome),
+            is_dry_run: spared.is_some(),
+        };
+        let mut key = (record.caller.as_ref().map(|caller| Arc::as_ptr(caller).addr()), fate);
+        let mut groups = self.0.lock();
+        if groups.len() >= MAX_GROUPS && !groups.contains_key(&key) {
+            key.0 = None;
+        }
+        let group = groups.entry(key).or_insert_with_key(|(address, fate)| Group {
+            caller: address.and(record.caller.clone()),
+            fate: fate.clone(),
+            requests: 0,
+            tokens: 0,
+            id: record.id.clone(),
+            retry_after: None,
+            quota: Quota::default(),
+        });
+        group.requests += 1;
+        group.tokens = group.tokens.saturating_add(record.settlement.prompt).saturating_add(record.settlement.output);
+        (group.retry_after, group.quota) = (record.retry_after, record.quota);
+    }
+
+    /// What has ended since the last call.
+    pub fn take(&self) -> Vec<Group> {
+        let groups = std::mem::take(&mut *self.0.lock());
+        groups.into_values().collect()
+    }
+}
