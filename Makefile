@@ -1,7 +1,10 @@
 # nginx, HAProxy and the like install into sbin.
 export PATH := $(PATH):/usr/sbin
+JS := .rigs/js/node_modules/.bin
+RELEASE = anteroom-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(shell rustc --print host-tuple)
 
-.PHONY: demo test e2e lint bench bench-peers bench-replicas bench-webhook goodput generate build-tools
+.PHONY: demo test e2e lint audit fuzz soak dist bench bench-peers bench-replicas bench-webhook goodput autoscaling \
+	generate build-tools
 
 demo: build-tools
 	cargo run --locked -- demo
@@ -12,20 +15,45 @@ test: build-tools
 	cargo test --locked --workspace -- --test-threads 6
 
 e2e: build-tools
-	@scripts/need python3=python3-venv redis-cli=redis-tools
-	@scripts/rig python llama model valkey kubernetes
+	@scripts/need python3=python3-venv redis-cli=redis-tools chromium chromedriver=chromium-driver
+	@scripts/rig python llama model valkey kubernetes helm prometheus
+	.rigs/prometheus/bin/promtool test rules deploy/alerts.test.yaml
 	cargo test --locked --workspace --test it -- --ignored --test-threads 1
 	.rigs/python/bin/pytest e2e
 
 lint: build-tools
-	@scripts/need shellcheck python3=python3-venv
-	@scripts/rig python
+	@scripts/need shellcheck python3=python3-venv npm
+	@scripts/rig python js helm cargo-deny
 	cargo fmt --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	.rigs/cargo-deny/bin/cargo-deny check --hide-inclusion-graph bans licenses sources
 	shellcheck .ci/run scripts/*
 	.rigs/python/bin/ruff check e2e
 	.rigs/python/bin/ruff format --check e2e
 	.rigs/python/bin/mypy --config-file e2e/pyproject.toml e2e/fetch_model.py
+	$(JS)/biome ci --error-on-warnings
+	$(JS)/tsc --allowJs --checkJs --noEmit --strict --target esnext --module nodenext admin/dashboard/*.js
+	.rigs/helm/bin/helm lint --quiet --strict deploy/chart
+
+# Apart from lint, since it fetches the advisory database, which changes by itself.
+audit:
+	@scripts/rig cargo-deny
+	.rigs/cargo-deny/bin/cargo-deny check advisories
+
+fuzz: build-tools
+	scripts/fuzz 120
+
+# MINUTES sets its length.
+soak: build-tools
+	cargo bench --locked --bench bench -- soak
+
+dist: build-tools
+	cargo build --locked --release
+	rm -rf target/dist && mkdir -p target/dist/$(RELEASE)
+	cp -R target/release/anteroom README.md LICENSE docs deploy target/dist/$(RELEASE)
+	mkdir target/dist/$(RELEASE)/config
+	cp -R config/examples config/gateway.schema.json target/dist/$(RELEASE)/config
+	cd target/dist && tar -czf $(RELEASE).tar.gz $(RELEASE) && sha256sum $(RELEASE).tar.gz | tee SHA256SUMS
 
 bench: build-tools
 	@scripts/need nginx=nginx-light python3=python3-venv
@@ -42,16 +70,20 @@ bench-replicas: build-tools
 	cargo bench --locked --bench bench -- redis replicas
 
 bench-webhook: build-tools
-	@scripts/rig kubernetes
+	@scripts/rig kubernetes helm
 	cargo bench --locked --bench bench -- reviews creates
 
-# TRACES names three trace files; without it the traffic is generated.
+# TRACES names trace files, for goodput three; without it the traffic is generated.
 goodput: build-tools
 	cargo run --locked --release -- simulate $(addprefix --trace ,$(TRACES)) --suite --plot target/goodput.svg
+
+autoscaling: build-tools
+	cargo run --locked --release -- simulate $(addprefix --trace ,$(TRACES)) --autoscale --plot target/autoscaling.svg
 
 # Rewrites the files that are made from the configuration's types.
 generate: build-tools
 	UPDATE=1 cargo test --locked --workspace --lib reference
+	cargo run --locked --quiet -- crds > deploy/chart/crds/anteroom.yaml
 
 build-tools:
 	@scripts/need cc=build-essential cmake

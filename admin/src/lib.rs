@@ -40,7 +40,11 @@ impl Guard {
     }
 
     /// Guards the routes of `data`, and adds the dashboard that shows them and `/healthz`.
-    pub fn around<S: Clone + Send + Sync + 'static>(self, data: Router<S>, page: Page) -> Router<S> {
+    pub fn around<S: Clone + Send + Sync + 'static>(
+        self,
+        data: Router<S>,
+        page: Page,
+    ) -> Router<S> {
         let (own, document) = (self.clone(), page.document());
         let check = move |request: Request, next: Next| {
             let objection = own.objection(request.headers());
@@ -57,7 +61,9 @@ impl Guard {
             Some(_) => unauthorized(document),
             None => document.into_response(),
         };
-        data.route_layer(from_fn(check)).route("/", get(dashboard)).route("/healthz", get(async || "ok\n"))
+        data.route_layer(from_fn(check))
+            .route("/", get(dashboard))
+            .route("/healthz", get(async || "ok\n"))
     }
 }
 

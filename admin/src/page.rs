@@ -27,7 +27,8 @@ impl Page {
         };
         // The modules become one, so their imports of each other go.
         let lines = LIBRARIES.into_iter().chain([own]).flat_map(str::lines);
-        let script = lines.filter(|line| !line.starts_with("import ")).collect::<Vec<_>>().join("\n");
+        let script =
+            lines.filter(|line| !line.starts_with("import ")).collect::<Vec<_>>().join("\n");
         let hash = |text: &str| BASE64_STANDARD.encode(Digest::of(text.as_bytes()).0);
         let policy = format!(
             "default-src 'none'; script-src 'sha256-{}'; style-src 'sha256-{}'; connect-src 'self'; \
@@ -35,7 +36,10 @@ impl Page {
             hash(&script),
             hash(STYLE)
         );
-        let headers = [(header::CONTENT_SECURITY_POLICY, policy), (header::CACHE_CONTROL, "no-store".to_owned())];
+        let headers = [
+            (header::CONTENT_SECURITY_POLICY, policy),
+            (header::CACHE_CONTROL, "no-store".to_owned()),
+        ];
         (headers, Html(SHELL.replace("/*style*/", STYLE).replace("/*script*/", &script)))
     }
 }

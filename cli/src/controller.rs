@@ -62,7 +62,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         service: args.service,
         webhook_configuration: args.webhook_configuration,
         rotation: args.certificate_rotation.0,
-        gateways: args.gateway_selector.map(|selector| OwnGateways { selector, port: args.gateway_port, token }),
+        gateways: args.gateway_selector.map(|selector| OwnGateways {
+            selector,
+            port: args.gateway_port,
+            token,
+        }),
     })
     .await
 }

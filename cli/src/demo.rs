@@ -33,7 +33,7 @@ pub struct Args {
     /// The port for clients; 0 picks a free one
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// The port for metrics and signals
+    /// The port for the dashboard and metrics
     #[arg(long, default_value_t = 9090)]
     admin_port: u16,
     /// Stop by itself after this long
@@ -98,7 +98,7 @@ async fn play(addresses: Addresses, keys: Vec<String>, profile: Profile) -> anyh
     crate::say(format!(
         "Anteroom stands in front of {ENGINES} simulated engines. Each minute, from second 10 to 40, a batch\n\
          tenant floods them with three times their capacity. Ctrl-C stops it.\n\n\
-         Metrics    {admin}/metrics\nSignals    {admin}/signals\nYour key   {key}\n\n\
+         Dashboard  {admin}/\nYour key   {key}\n\n\
          curl -N {url}/v1/chat/completions -H 'Authorization: Bearer {key}' \\\n  \
          -d '{{\"model\": \"{MODEL}\", \"stream\": true, \"messages\": [{{\"role\": \"user\", \"content\": \"Hello\"}}]}}'\n"
     ))?;

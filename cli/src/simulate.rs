@@ -161,6 +161,7 @@ fn run_autoscaling(args: &Args) -> anyhow::Result<()> {
 }
 
 fn write_plot(args: &Args, plot: impl Fn() -> String) -> anyhow::Result<()> {
-    let write = |path: &PathBuf| std::fs::write(path, plot()).with_context(|| path.display().to_string());
+    let write =
+        |path: &PathBuf| std::fs::write(path, plot()).with_context(|| path.display().to_string());
     args.plot.iter().try_for_each(write)
 }

@@ -76,9 +76,10 @@ impl<S: Spec> Resource<S> {
         let document = serde_json::json!({
             "apiVersion": format!("{GROUP}/{VERSION}"), "kind": S::KIND, "metadata": {"name": ""}, "spec": spec,
         });
-        let mut all = Self::parse_all(&document.to_string(), Path::new("")).map_err(|problems| {
-            problems.list.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ")
-        })?;
+        let mut all =
+            Self::parse_all(&document.to_string(), Path::new("")).map_err(|problems| {
+                problems.list.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ")
+            })?;
         Ok(all.remove(0).spec)
     }
 }

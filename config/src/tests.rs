@@ -122,7 +122,8 @@ fn anchors_and_merges_work() {
 #[test]
 fn an_autoscaler_s_mistakes_name_their_fields() {
     let read = |spec| autoscaler::InferenceAutoscaler::read_spec(&spec);
-    let target = serde_json::json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "llama"});
+    let target =
+        serde_json::json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "llama"});
     let least = serde_json::json!({"targetRef": target, "minReplicas": 0, "maxReplicas": 4});
     assert_eq!(read(least).unwrap().pool(), "llama");
     let wrong = serde_json::json!({

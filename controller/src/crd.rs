@@ -3,9 +3,9 @@
 use anteroom_config::autoscaler::Autoscaler;
 use anteroom_config::policy::Policy;
 use anteroom_config::resource::{GROUP, Spec, VERSION};
-use schemars::{JsonSchema, Schema};
 use schemars::generate::SchemaSettings;
 use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema};
 use serde_json::{Value, json};
 
 /// Brings a schema within what the API server calls structural.
@@ -21,7 +21,11 @@ fn make_structural(schema: &mut Schema) {
     }
 }
 
-fn definition<S: Spec + JsonSchema>(scope: &str, short_names: &[&str], columns: Vec<Value>) -> Value {
+fn definition<S: Spec + JsonSchema>(
+    scope: &str,
+    short_names: &[&str],
+    columns: Vec<Value>,
+) -> Value {
     let settings = SchemaSettings::openapi3()
         .with(|settings| settings.inline_subschemas = true)
         .with_transform(RecursiveTransform(make_structural));
@@ -47,7 +51,8 @@ fn definition<S: Spec + JsonSchema>(scope: &str, short_names: &[&str], columns: 
 }
 
 pub fn crds() -> anyhow::Result<String> {
-    let column = |name: &str, kind: &str, path: &str| json!({"name": name, "type": kind, "jsonPath": path});
+    let column =
+        |name: &str, kind: &str, path: &str| json!({"name": name, "type": kind, "jsonPath": path});
     let condition = |name: &str, kind: &str, field: &str| {
         column(name, "string", &format!(".status.conditions[?(@.type==\"{kind}\")].{field}"))
     };

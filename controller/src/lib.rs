@@ -10,6 +10,8 @@ mod autoscale;
 mod cluster;
 mod crd;
 mod fetch;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod inventory;
 mod judge;
 mod mutate;

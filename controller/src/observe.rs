@@ -78,7 +78,15 @@ impl Observer {
     pub fn register(&self, registry: &mut Registry) {
         // So that a first burst of denials shows as an increase.
         self.decisions.get_or_create(&vec![("result", "denied".into())]).inc_by(0);
-        registry.register("admission_decisions", "Decisions on GPU pods and workloads", self.decisions.clone());
-        registry.register("admission_findings", "Violations, patches and unjudged rules", self.findings.clone());
+        registry.register(
+            "admission_decisions",
+            "Decisions on GPU pods and workloads",
+            self.decisions.clone(),
+        );
+        registry.register(
+            "admission_findings",
+            "Violations, patches and unjudged rules",
+            self.findings.clone(),
+        );
     }
 }

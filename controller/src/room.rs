@@ -111,8 +111,15 @@ impl World<'_> {
         question.own.iter().filter_map(|uid| Some(self.inventory.holders.get(uid)?.as_ref()))
     }
 
-    fn by_fit(&self, question: &Question, pod: &Pod, units: &Units, promised: &[(Pod, u32)]) -> Ceiling {
-        let priority = if pod.spec.preemption_policy == "Never" { i32::MIN } else { pod.spec.priority };
+    fn by_fit(
+        &self,
+        question: &Question,
+        pod: &Pod,
+        units: &Units,
+        promised: &[(Pod, u32)],
+    ) -> Ceiling {
+        let priority =
+            if pod.spec.preemption_policy == "Never" { i32::MIN } else { pod.spec.priority };
         let (inventory, own) = (self.inventory, question.own);
         let mut floor = Floor { inventory, priority, own, taken: HashMap::default() };
         let others = inventory.holders.values().filter(|holder| !own.contains(&holder.uid));
@@ -135,18 +142,28 @@ impl World<'_> {
         Ceiling {
             replicas: fitting.saturating_add(question.max_pending),
             reason: "FreeGpus",
-            message: format!("the GPUs that its pods could land on have room for {fitting}{pending}"),
+            message: format!(
+                "the GPUs that its pods could land on have room for {fitting}{pending}"
+            ),
         }
     }
 
     /// Asks the webhook's own rules about one more pod, as if so many had been admitted before it.
-    fn by_policy(&self, question: &Question, pod: &Pod, most: u32, promised: &[(Pod, u32)]) -> Option<Ceiling> {
+    fn by_policy(
+        &self,
+        question: &Question,
+        pod: &Pod,
+        most: u32,
+        promised: &[(Pod, u32)],
+    ) -> Option<Ceiling> {
         let reservation = |pod: &Pod| {
             let own = self.validate(pod, Occasion::Create).reservation?;
             Some(Reservation { expires: self.now + TimeDelta::hours(1), ..own })
         };
         let copies = |pod: &Pod, count: u32| {
-            reservation(pod).into_iter().flat_map(move |one| std::iter::repeat_n(one, count as usize))
+            reservation(pod)
+                .into_iter()
+                .flat_map(move |one| std::iter::repeat_n(one, count as usize))
         };
         let ahead: Vec<_> = promised.iter().flat_map(|(pod, count)| copies(pod, *count)).collect();
         let denial = |admitted: u32| {
@@ -173,11 +190,16 @@ impl World<'_> {
 }
 
 /// Kubernetes's own quotas on GPUs and on pods. Those with a scope are not followed.
-fn by_resource_quotas<'a>(question: &'a Question, units: &Units) -> impl Iterator<Item = Ceiling> + 'a {
+fn by_resource_quotas<'a>(
+    question: &'a Question,
+    units: &Units,
+) -> impl Iterator<Item = Ceiling> + 'a {
     let (quotas, existing) = question.quotas;
     let asks = units.iter().map(|(resource, asked)| (format!("requests.{resource}"), *asked));
-    let asks: Vec<_> = asks.chain(["pods", "count/pods"].map(|name| (name.to_owned(), 1.0))).collect();
-    let is_unscoped = |quota: &&Value| ["scopes", "scopeSelector"].iter().all(|at| quota["spec"][at].is_null());
+    let asks: Vec<_> =
+        asks.chain(["pods", "count/pods"].map(|name| (name.to_owned(), 1.0))).collect();
+    let is_unscoped =
+        |quota: &&Value| ["scopes", "scopeSelector"].iter().all(|at| quota["spec"][at].is_null());
     quotas.iter().filter(is_unscoped).flat_map(move |quota| {
         asks.clone().into_iter().filter_map(move |(name, asked)| {
             let amount = |list: &Value| Some(Quantity::parse(list[&name].as_str()?)?.0);
@@ -224,13 +246,26 @@ mod tests {
                 inventory.apply(Utc::now(), Kind::Node, &node);
             }
             let (spec, own) = (json!({"containers": [gpus(1)]}), HashSet::default());
-            Self { inventory, policy: json!({}), spec, own, promised: 0, replicas_per_gpu: 1, max_pending: 0, quotas: vec![] }
+            Self {
+                inventory,
+                policy: json!({}),
+                spec,
+                own,
+                promised: 0,
+                replicas_per_gpu: 1,
+                max_pending: 0,
+                quotas: vec![],
+            }
         }
 
         fn add(&mut self, uid: &str, count: u32, node: &str, priority: i32) -> &mut Self {
-            let mut pod = pod(uid, json!({"containers": [gpus(count)], "nodeName": node, "priority": priority}));
+            let mut pod = pod(
+                uid,
+                json!({"containers": [gpus(count)], "nodeName": node, "priority": priority}),
+            );
             if uid.starts_with("stuck") {
-                pod["status"] = json!({"conditions": [{"type": "PodScheduled", "status": "False"}]});
+                pod["status"] =
+                    json!({"conditions": [{"type": "PodScheduled", "status": "False"}]});
             }
             self.inventory.apply(Utc::now(), Kind::Pod, &pod);
             self.own.extend(uid.starts_with("own").then(|| uid.to_owned()));
@@ -251,7 +286,8 @@ mod tests {
                 groups: &[],
                 is_live: true,
             };
-            let (own, other) = (pod("", self.spec.clone()), pod("", json!({"containers": [gpus(1)]})));
+            let (own, other) =
+                (pod("", self.spec.clone()), pod("", json!({"containers": [gpus(1)]})));
             let question = Question {
                 pod: &own,
                 own: &self.own,
@@ -261,7 +297,10 @@ mod tests {
                 promised: &[(&other, self.promised)],
                 quotas: (&self.quotas, self.own.len() as u32),
             };
-            world.ceiling(&question).unwrap().map_or((240, ""), |found| (found.replicas, found.reason))
+            world
+                .ceiling(&question)
+                .unwrap()
+                .map_or((240, ""), |found| (found.replicas, found.reason))
         }
     }
 
@@ -302,7 +341,8 @@ mod tests {
     fn the_limit_that_binds_is_named() {
         let mut rig = Rig::new(1);
         rig.add("own", 1, "a", 0).add("other", 1, "a", 0).promised = 1;
-        let budget = json!({"budget": {"pricePerGpuHour": 1}, "namespaces": {"n": {"monthlyBudget": 50}}});
+        let budget =
+            json!({"budget": {"pricePerGpuHour": 1}, "namespaces": {"n": {"monthlyBudget": 50}}});
         let cases = [
             (json!({"namespaces": {"n": {"gpuQuota": 5}}}), (3, "Quota")),
             (json!({"namespaces": {"n": {"gpuQuota": 5}}, "mode": "Audit"}), (6, "FreeGpus")),
@@ -316,7 +356,9 @@ mod tests {
             assert_eq!(rig.ceiling(), expected, "{}", rig.policy);
         }
         let [hard, used] = ["4", "2"].map(|count| json!({"requests.nvidia.com/gpu": count}));
-        rig.quotas = vec![json!({"metadata": {"name": "q"}, "spec": {"hard": hard}, "status": {"used": used}})];
+        rig.quotas = vec![
+            json!({"metadata": {"name": "q"}, "spec": {"hard": hard}, "status": {"used": used}}),
+        ];
         rig.policy = json!({});
         assert_eq!(rig.ceiling(), (3, "Quota"));
     }

@@ -16,8 +16,8 @@ use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 
 use crate::autoscale::{self, OwnGateways};
-use crate::cluster::lease::Candidate;
 use crate::cluster::certificate::{self, Source};
+use crate::cluster::lease::Candidate;
 use crate::cluster::{Ledgers, dcgm, policies, spend, tenancy, watch};
 use crate::inventory::Kind;
 use crate::state::{Controller, View};
@@ -118,7 +118,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         () = work => {}
         _ = terminate.recv() => {}
     }
-    let _ = tokio::join!(tokio::time::timeout(DRAIN, candidate.resign()), tokio::time::sleep(DRAIN));
+    let _ =
+        tokio::join!(tokio::time::timeout(DRAIN, candidate.resign()), tokio::time::sleep(DRAIN));
     Ok(())
 }
 

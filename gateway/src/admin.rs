@@ -23,7 +23,8 @@ pub fn router(gateway: Arc<Gateway>, address: SocketAddr) -> Router {
         is_loopback: address.ip().is_loopback(),
         setting: "`admin.token` in the configuration",
     };
-    let of_pool = async |State(gateway): Shared, Path(pool): Path<String>| Json(overview(&gateway, &pool));
+    let of_pool =
+        async |State(gateway): Shared, Path(pool): Path<String>| Json(overview(&gateway, &pool));
     let data = Router::new()
         .route("/signals", get(signals))
         .route("/overview/", get(async |State(gateway): Shared| Json(overview(&gateway, ""))))
@@ -31,7 +32,10 @@ pub fn router(gateway: Arc<Gateway>, address: SocketAddr) -> Router {
     guard
         .around(data, Page::Gateway)
         .route("/readyz", get(ready))
-        .route("/metrics", get(async |State(gateway): Shared| anteroom_admin::metrics(observe::render(&gateway))))
+        .route(
+            "/metrics",
+            get(async |State(gateway): Shared| anteroom_admin::metrics(observe::render(&gateway))),
+        )
         .with_state(gateway)
 }
 

@@ -194,7 +194,8 @@ impl Exchange {
         // Shared buckets were read when they were asked to pay; those here are only a share of them.
         let is_shared = self.gateway.store.as_ref().is_some_and(|store| store.is_joined());
         if let Some(caller) = self.record.caller.as_ref().filter(|_| !is_shared) {
-            self.record.quota = self.gateway.desk.decide(|admission, now| admission.quota(now, caller.id));
+            self.record.quota =
+                self.gateway.desk.decide(|admission, now| admission.quota(now, caller.id));
         }
         self.record.retry_after = rejection.retry_after();
         let response = rejection.response(self.dialect, self.id());

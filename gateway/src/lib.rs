@@ -7,6 +7,8 @@ mod admin;
 mod desk;
 mod exchange;
 mod forward;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod handler;
 mod inbound;
 mod json;

@@ -91,7 +91,12 @@ pub struct Merger {
 impl Merger {
     /// `reports` has `None` for a gateway that did not answer. Returns `None` if none that did
     /// has the pool.
-    pub fn merge(&mut self, now: Seconds, pool: &str, reports: &[Option<Signals>]) -> Option<Sample> {
+    pub fn merge(
+        &mut self,
+        now: Seconds,
+        pool: &str,
+        reports: &[Option<Signals>],
+    ) -> Option<Sample> {
         self.gateways.retain(|_, counts| now - counts.heard < MEMORY);
         let span = now - self.last.replace(now).unwrap_or(now);
         let is_complete = reports.iter().all(Option::is_some);

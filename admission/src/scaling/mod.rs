@@ -175,7 +175,9 @@ impl Scaler {
         let needed = match self.capacity.get() {
             // What a silent gateway sees is unknown, and a pool with a standing queue is all in use.
             _ if !latest.is_complete => fleet.replicas,
-            _ if self.history.backed_up(USUAL).span() >= spec.windows.surge.seconds() => fleet.replicas,
+            _ if self.history.backed_up(USUAL).span() >= spec.windows.surge.seconds() => {
+                fleet.replicas
+            }
             Some(each) => (usual.demand() / each / spec.targets.utilization).ceil() as u32,
             None if latest.is_idle() => 0,
             None => fleet.replicas,
@@ -184,26 +186,36 @@ impl Scaler {
     }
 
     /// What shows that the pool is too small, if anything does, and the samples to size it by.
-    fn pressure(&self, spec: &Autoscaler, fleet: Fleet, latest: &Sample) -> Option<(Why, Stretch<'_>)> {
+    fn pressure(
+        &self,
+        spec: &Autoscaler,
+        fleet: Fleet,
+        latest: &Sample,
+    ) -> Option<(Why, Stretch<'_>)> {
         let surge = spec.windows.surge.seconds();
         let ttft = spec.targets.ttft.map(Span::seconds).or(latest.ttft_objective);
         let symptom = |stretch: Stretch| {
             let (first_tokens, depth) = (stretch.ttft(), stretch.mean(|sample| sample.queue_depth));
-            let p95 = first_tokens.quantile(0.95).filter(|_| first_tokens.count() >= LEAST_FIRST_TOKENS);
+            let p95 =
+                first_tokens.quantile(0.95).filter(|_| first_tokens.count() >= LEAST_FIRST_TOKENS);
             let symptoms = [
                 (Why::Shedding, stretch.refused_part() > TOLERATED_REFUSALS),
                 (Why::QueueGrowing, stretch.queue_growth() > stretch.chance()),
                 (
                     Why::QueueDeep,
-                    spec.targets.queue_depth.is_some_and(|most| depth > most * f64::from(fleet.ready)),
+                    spec.targets
+                        .queue_depth
+                        .is_some_and(|most| depth > most * f64::from(fleet.ready)),
                 ),
                 (Why::SlowFirstTokens, p95.zip(ttft).is_some_and(|(p95, most)| p95 > most)),
             ];
-            let least = self.capacity.get().unwrap_or(0.0) * f64::from(fleet.ready) * LEAST_UTILIZATION;
+            let least =
+                self.capacity.get().unwrap_or(0.0) * f64::from(fleet.ready) * LEAST_UTILIZATION;
             let found = symptoms.into_iter().find(|symptom| symptom.1).map(|symptom| symptom.0);
             found.filter(|_| stretch.demand() >= least)
         };
-        let (recent, long) = (self.history.ago(surge, 0.0), self.history.ago(LONG_WINDOW * surge, 0.0));
+        let (recent, long) =
+            (self.history.ago(surge, 0.0), self.history.ago(LONG_WINDOW * surge, 0.0));
         let streak = self.history.backed_up(LONG_WINDOW * surge);
         if streak.span() >= surge - INTERVAL / 2.0 {
             // The longer stretch is the better measure, unless demand has risen again within it.
@@ -219,7 +231,8 @@ impl Scaler {
         }
         // Each third must show it, so that neither a blip nor the onset of a surge is enough.
         let third = LONG_WINDOW * surge / 3.0;
-        let thirds = [2.0, 1.0, 0.0].map(|n| symptom(self.history.ago((n + 1.0) * third, n * third)));
+        let thirds =
+            [2.0, 1.0, 0.0].map(|n| symptom(self.history.ago((n + 1.0) * third, n * third)));
         Some((thirds.into_iter().reduce(Option::and)??, long))
     }
 
@@ -228,10 +241,15 @@ impl Scaler {
         let (asked, ready) = (f64::from(fleet.replicas), f64::from(fleet.ready));
         let by_depth = spec.targets.queue_depth.map_or(0.0, |most| latest.queue_depth / most);
         let is_starting = fleet.ready < fleet.replicas;
-        let (surge, since_start) = (spec.windows.surge.seconds(), latest.at - self.startup.last_start);
+        let (surge, since_start) =
+            (spec.windows.surge.seconds(), latest.at - self.startup.last_start);
         let long = LONG_WINDOW * surge;
         // Pressure goes on while pods start, so only demand that clearly outgrows them is news.
-        let lasting = self.history.ago(surge, 0.0).least_demand().max(self.history.ago(long, surge).sure_demand());
+        let lasting = self
+            .history
+            .ago(surge, 0.0)
+            .least_demand()
+            .max(self.history.ago(long, surge).sure_demand());
         let by_demand = match self.capacity.get() {
             Some(each) if is_starting && lasting <= asked * each => asked,
             Some(each) => {

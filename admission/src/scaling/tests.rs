@@ -59,7 +59,8 @@ impl Rig {
                     backends: vec![BackendSignals::default(); ready],
                     ..PoolSignals::default()
                 };
-                let signals = Signals { instance: at.to_string(), uptime: self.now, pools: vec![pool] };
+                let signals =
+                    Signals { instance: at.to_string(), uptime: self.now, pools: vec![pool] };
                 reports.push(answers.then_some(signals));
             }
             let fleet = Fleet { replicas: self.pods.len() as u32, ready: ready as u32 };

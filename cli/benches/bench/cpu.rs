@@ -71,7 +71,7 @@ fn pin(pid: u32, core: &str) {
 }
 
 /// The CPU time of all of a process's threads, in the kernel too.
-fn cpu_micros(pid: u32) -> f64 {
+pub fn cpu_micros(pid: u32) -> f64 {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
     let stats = threads
         .filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());

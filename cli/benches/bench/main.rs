@@ -8,6 +8,7 @@ mod harness;
 mod peers;
 mod proxies;
 mod replicas;
+mod soak;
 mod stub;
 mod webhook;
 
@@ -23,6 +24,7 @@ async fn main() {
             "peers" => peers::run().await,
             "redis" => replicas::cost().await,
             "replicas" => replicas::goodput().await,
+            "soak" => soak::run().await,
             "reviews" => webhook::reviews(),
             "creates" => tokio::task::spawn_blocking(|| {
                 tokio::runtime::Runtime::new().unwrap().block_on(webhook::creates())
@@ -34,7 +36,7 @@ async fn main() {
     }
     assert!(
         !named.is_empty(),
-        "name one or more of: cpu memory decisions peers redis replicas reviews creates"
+        "name one or more of: cpu memory decisions peers redis replicas reviews creates soak"
     );
 }
 

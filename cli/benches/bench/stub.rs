@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::HeaderMap;
+use axum::http::{HeaderMap, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
@@ -21,8 +21,8 @@ const CHUNK: &str = concat!(
     "\n\n"
 );
 
-/// Returns its address. `x-stub: stream` asks for a stream, and `x-stub: hold` for one that
-/// stays open after its first chunk.
+/// Returns its address. `x-stub: stream` asks for a stream, `x-stub: hold` for one that stays open
+/// after its first chunk, and `x-stub: endless` for one that goes on as fast as it is read.
 pub async fn start() -> String {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
@@ -40,14 +40,15 @@ pub async fn start() -> String {
 }
 
 async fn answer(headers: HeaderMap, body: Bytes) -> Response {
-    let events = match headers.get("x-stub").map(|kind| kind == "hold") {
+    let events = match headers.get("x-stub").map(HeaderValue::as_bytes) {
         None => {
             let choice = json!({"index": 0, "message": {"role": "assistant", "content": " word".repeat(80)}, "finish_reason": "stop"});
             let usage = json!({"prompt_tokens": body.len() / 4, "completion_tokens": 80, "total_tokens": body.len() / 4 + 80});
             return axum::Json(json!({"id": "chatcmpl-1", "object": "chat.completion", "model": "m", "choices": [choice], "usage": usage})).into_response();
         }
-        Some(true) => stream::iter([CHUNK]).chain(stream::pending()).boxed(),
-        Some(false) => {
+        Some(b"endless") => stream::repeat(CHUNK).boxed(),
+        Some(b"hold") => stream::iter([CHUNK]).chain(stream::pending()).boxed(),
+        Some(_) => {
             let paced = stream::repeat(CHUNK).take(CHUNKS).then(async |chunk| {
                 tokio::time::sleep(CHUNK_GAP).await;
                 chunk

@@ -6,20 +6,26 @@ struct Rig(Webhook);
 
 impl Rig {
     async fn replicas(&self, namespace: &str) -> u64 {
-        let deployment = self.0.get(&format!("/apis/apps/v1/namespaces/{namespace}/deployments/x")).await;
+        let deployment =
+            self.0.get(&format!("/apis/apps/v1/namespaces/{namespace}/deployments/x")).await;
         deployment["spec"]["replicas"].as_u64().unwrap()
     }
 
     async fn reaches(&self, namespace: &str, count: u64) {
-        eventually(&format!("{count} replicas"), async || (self.replicas(namespace).await == count).then_some(())).await;
+        eventually(&format!("{count} replicas"), async || {
+            (self.replicas(namespace).await == count).then_some(())
+        })
+        .await;
     }
 
     /// The status, once a condition says this.
     async fn says(&self, namespace: &str, kind: &str, status: &str, reason: &str) -> Value {
-        let path = format!("/apis/anteroom.dev/v1alpha1/namespaces/{namespace}/inferenceautoscalers/x");
+        let path =
+            format!("/apis/anteroom.dev/v1alpha1/namespaces/{namespace}/inferenceautoscalers/x");
         let found = eventually(reason, async || {
             let object = self.0.get(&path).await;
-            let is_current = object["status"]["observedGeneration"] == object["metadata"]["generation"];
+            let is_current =
+                object["status"]["observedGeneration"] == object["metadata"]["generation"];
             (is_current && condition(&object, kind, status) == Some(reason)).then_some(object)
         });
         found.await["status"].take()
@@ -38,7 +44,10 @@ async fn autoscalers_stop_at_what_would_be_admitted_and_would_fit() {
     let _manager = cluster.controller_manager();
     cluster.node("n", json!({}), json!({"nvidia.com/gpu": 8})).await;
     for namespace in ["a", "b"] {
-        cluster.apply(merged(deployment(gpu_pod(1, json!({}))), json!({"metadata": {"namespace": namespace}})));
+        cluster.apply(merged(
+            deployment(gpu_pod(1, json!({}))),
+            json!({"metadata": {"namespace": namespace}}),
+        ));
     }
 
     // Two that surge at once do not claim the same GPUs. K7, K10: it stays there while none starts.
@@ -65,7 +74,8 @@ async fn autoscalers_stop_at_what_would_be_admitted_and_would_fit() {
     // K11, against a quota
     rig.0.policy(json!({"namespaces": {"a": {"gpuQuota": 3}}})).await;
     let silent = Scripted::start(None).await;
-    cluster.apply(gateway.autoscaler("a", json!({"gateways": {"urls": [silent.url, gateway.url]}})));
+    cluster
+        .apply(gateway.autoscaler("a", json!({"gateways": {"urls": [silent.url, gateway.url]}})));
     gateway.set(Some(50.0));
     rig.says("a", "Active", "True", "PartialSignals").await;
     assert_eq!(rig.says("a", "Limited", "True", "Quota").await["replicas"], 3);
@@ -84,10 +94,21 @@ async fn autoscalers_stop_at_what_would_be_admitted_and_would_fit() {
     cluster.apply(gateway.autoscaler("a", json!({"recommendOnly": true})));
     rig.says("a", "Conflict", "False", "NoConflict").await;
     gateway.set(Some(50.0));
-    eventually("a recommendation", async || (rig.0.get("/autoscalers/a/x").await["recommendedReplicas"] == 8).then_some(())).await;
+    eventually("a recommendation", async || {
+        (rig.0.get("/autoscalers/a/x").await["recommendedReplicas"] == 8).then_some(())
+    })
+    .await;
     let metrics = rig.0.admin("/metrics").await.text().await.unwrap();
-    assert!(metrics.contains(r#"anteroom_autoscaler_recommended_replicas{namespace="a",autoscaler="x"} 8"#), "{metrics}");
-    assert_eq!((rig.replicas("a").await, rig.0.admin("/autoscalers/a/y").await.status().as_u16()), (0, 404));
+    assert!(
+        metrics.contains(
+            r#"anteroom_autoscaler_recommended_replicas{namespace="a",autoscaler="x"} 8"#
+        ),
+        "{metrics}"
+    );
+    assert_eq!(
+        (rig.replicas("a").await, rig.0.admin("/autoscalers/a/y").await.status().as_u16()),
+        (0, 404)
+    );
 
     cluster.apply(gateway.autoscaler("a", json!({"minReplicas": 300})));
     rig.says("a", "Active", "False", "Invalid").await;
@@ -96,13 +117,21 @@ async fn autoscalers_stop_at_what_would_be_admitted_and_would_fit() {
 
     // Anything with a scale subresource will do.
     let scale = json!({"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas", "labelSelectorPath": ".status.selector"});
-    cluster.apply(merged(definition("example.com", "v1", "Fleet"), json!({"spec": {"versions": {"subresources": {"scale": scale}}}})));
+    cluster.apply(merged(
+        definition("example.com", "v1", "Fleet"),
+        json!({"spec": {"versions": {"subresources": {"scale": scale}}}}),
+    ));
     cluster.kubectl("wait --for condition=established crd/fleets.example.com", "").unwrap();
     let fleet = json!({
         "apiVersion": "example.com/v1", "kind": "Fleet", "metadata": {"name": "x", "namespace": "b"},
         "spec": {"replicas": 1, "template": {"spec": gpu_pod(2, json!({}))["spec"]}}, "status": {"selector": "app=fleet"},
     });
     eventually("the kind to be served", async || cluster.kubectl("apply -f -", &fleet).ok()).await;
-    cluster.apply(gateway.autoscaler("b", json!({"targetRef": {"apiVersion": "example.com/v1", "kind": "Fleet"}})));
+    cluster.apply(
+        gateway.autoscaler(
+            "b",
+            json!({"targetRef": {"apiVersion": "example.com/v1", "kind": "Fleet"}}),
+        ),
+    );
     assert_eq!(rig.says("b", "Limited", "True", "FreeGpus").await["replicas"], 4);
 }

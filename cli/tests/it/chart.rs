@@ -28,13 +28,16 @@ impl Installation {
         let _control_plane = [cluster.scheduler(), cluster.controller_manager()];
         let kubelet = Kubelet::start(&cluster, ENGINE);
         cluster.node("gpus", json!({}), json!({"nvidia.com/gpu": 8})).await;
-        let secret = "secret generic keys -n anteroom --from-literal web=sk-web --from-literal jobs=sk-jobs";
+        let secret =
+            "secret generic keys -n anteroom --from-literal web=sk-web --from-literal jobs=sk-jobs";
         for what in ["namespace anteroom", "namespace team-a", secret] {
             cluster.kubectl(&format!("create {what}"), "").unwrap();
         }
         let service = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let [engine, clients, admin] = [(); 3].map(|()| free_port());
-        let example = |name: &str| read(&format!("deploy/examples/{name}.yaml")).replace("8000", &engine.to_string());
+        let example = |name: &str| {
+            read(&format!("deploy/examples/{name}.yaml")).replace("8000", &engine.to_string())
+        };
         let own = json!({
             "admin": {"port": admin}, "gateway": {"port": clients}, "policy": {"mode": "Enforce"},
             "webhook": {"failurePolicy": "Fail", "servicePort": service.local_addr().unwrap().port()},
@@ -44,12 +47,19 @@ impl Installation {
         let outside = json!({"type": "ExternalName", "externalName": "localhost"});
         cluster.patch("service anteroom-webhook -n anteroom", json!({"spec": outside}));
         tokio::spawn(balance(service, kubelet.webhooks()));
-        cluster.kubectl("wait -n anteroom deployment --all --for condition=available --timeout 60s", "").unwrap();
+        cluster
+            .kubectl(
+                "wait -n anteroom deployment --all --for condition=available --timeout 60s",
+                "",
+            )
+            .unwrap();
 
         let mut workload = objects(&example("vllm"));
         workload[1]["spec"]["windows"] = json!({"scaleDown": "8s"});
         eventually("the webhook", async || cluster.kubectl("apply -f -", &workload[0]).ok()).await;
-        cluster.kubectl("wait -n team-a deployment llama --for jsonpath={.status.readyReplicas}=1", "").unwrap();
+        cluster
+            .kubectl("wait -n team-a deployment llama --for jsonpath={.status.readyReplicas}=1", "")
+            .unwrap();
         cluster.apply(&workload[1]);
         let url = format!("http://{}:{clients}", kubelet.started("anteroom-gateway")[0].address);
         Self { kubelet, _control_plane, cluster, url }
@@ -67,14 +77,17 @@ impl Installation {
     async fn leader(&self, not: &str) -> String {
         within(LONG, "a leader", async || {
             let mut all = self.kubelet.started("anteroom-controller").into_iter();
-            Some(all.find(|pod| pod.name != not && pod.log.all().concat().contains("\"leading\""))?.name)
+            Some(
+                all.find(|pod| pod.name != not && pod.log.all().concat().contains("\"leading\""))?
+                    .name,
+            )
         })
         .await
     }
 
     async fn ask(&self, tokens: u32) -> reqwest::Response {
         let body = json!({"model": "llama-3.1-8b", "max_tokens": tokens, "ignore_eos": true});
-        let request = reqwest::Client::builder().no_proxy().build().unwrap().post(format!("{}{CHAT}", self.url));
+        let request = direct().post(format!("{}{CHAT}", self.url));
         request.bearer_auth("sk-web").json(&merged(streamed(), body)).send().await.unwrap()
     }
 }
@@ -89,12 +102,16 @@ async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
     let mut command = anteroom(&flags.split_whitespace().collect::<Vec<_>>());
     let mut load = Process::start(command.arg(&it.url).env("WEB", "sk-web").env("JOBS", "sk-jobs"));
 
-    eventually("it to scale", async || (api.get(DEPLOYMENT).await["spec"]["replicas"] == 8).then_some(())).await;
+    eventually("it to scale", async || {
+        (api.get(DEPLOYMENT).await["spec"]["replicas"] == 8).then_some(())
+    })
+    .await;
     it.kubelet.kill(&first_leader);
     it.has_ready(8).await;
     let second_leader = it.leader(&first_leader).await;
     let converged = eventually("the status", async || {
-        Some(api.get(AUTOSCALER).await).filter(|autoscaler| autoscaler["status"]["readyReplicas"] == 8)
+        Some(api.get(AUTOSCALER).await)
+            .filter(|autoscaler| autoscaler["status"]["readyReplicas"] == 8)
     })
     .await;
     assert_eq!(condition(&converged, "Limited", "True"), Some("FreeGpus"), "{converged:#}");
@@ -103,26 +120,47 @@ async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
     assert_eq!(api.get(AUTOSCALER).await, converged, "nothing is written once it has converged");
     assert_eq!([api.list(PODS).await.len(), it.kubelet.started("llama").len()], [8, 8]);
     let shown = it.cluster.kubectl("get ias,events -n team-a", "").unwrap();
-    assert!(shown.contains("FreeGpus") && shown.contains("to 8: ") && !shown.contains("FailedScheduling"), "{shown}");
+    assert!(
+        shown.contains("FreeGpus")
+            && shown.contains("to 8: ")
+            && !shown.contains("FailedScheduling"),
+        "{shown}"
+    );
 
     within(LONG, "the surge to end", async || load.has_ended().then_some(())).await;
-    let report: Value = eventually("its report", async || load.stdout.all().concat().parse().ok()).await;
+    let report: Value =
+        eventually("its report", async || load.stdout.all().concat().parse().ok()).await;
     let (web, jobs) = (&report["runs"][0]["tenants"][0], &report["runs"][0]["tenants"][1]);
     let count = |figure: &Value| figure.as_f64().unwrap_or(0.0);
     println!("{web}\n{jobs}");
     assert!(count(&web["met_objectives"]) >= 0.9 * count(&web["requests"]), "{web}");
     assert!(count(&jobs["refused"]["overloaded"]) > 0.2 * count(&jobs["requests"]), "{jobs}");
-    assert_eq!([&report["runs"][0]["failed"], &jobs["refused"]["no_backend"]], [&json!({}), &Value::Null]);
+    assert_eq!(
+        [&report["runs"][0]["failed"], &jobs["refused"]["no_backend"]],
+        [&json!({}), &Value::Null]
+    );
 
     // K12. These outlast the way down to one replica, which must be one that has a stream.
     let streams = join_all((0..3).map(|_| it.ask(2000))).await;
     let streams = tokio::spawn(join_all(streams.into_iter().map(reqwest::Response::text)));
     it.has_ready(1).await;
-    let kept = api.list(PODS).await.into_iter().find(|pod| pod["metadata"]["deletionTimestamp"].is_null()).unwrap();
-    assert!(kept["metadata"]["annotations"]["controller.kubernetes.io/pod-deletion-cost"].as_str() > Some("0"));
+    let kept = api
+        .list(PODS)
+        .await
+        .into_iter()
+        .find(|pod| pod["metadata"]["deletionTimestamp"].is_null())
+        .unwrap();
+    assert!(
+        kept["metadata"]["annotations"]["controller.kubernetes.io/pod-deletion-cost"].as_str()
+            > Some("0")
+    );
     assert!(!streams.is_finished());
     for text in streams.await.unwrap().into_iter().map(Result::unwrap) {
-        assert!(text.ends_with(DONE) && text.matches("data: ").count() > 1900 && !text.contains("\"error\""));
+        assert!(
+            text.ends_with(DONE)
+                && text.matches("data: ").count() > 1900
+                && !text.contains("\"error\"")
+        );
     }
     it.has_ready(0).await;
     eventually("the pods to go", async || api.list(PODS).await.is_empty().then_some(())).await;
@@ -132,7 +170,10 @@ async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
     // K6
     it.kubelet.kill(&second_leader);
     let create = |namespace: &str| {
-        let pod = gpu_pod(1, json!({"metadata": {"name": "p", "namespace": namespace, "labels": {"model-version": "1"}}}));
+        let pod = gpu_pod(
+            1,
+            json!({"metadata": {"name": "p", "namespace": namespace, "labels": {"model-version": "1"}}}),
+        );
         it.cluster.kubectl("create --dry-run=server -f -", pod)
     };
     assert!(create("team-a").unwrap_err().contains("failed calling webhook"));
@@ -151,12 +192,16 @@ async fn every_manifest_is_accepted_and_the_baseline_refuses_by_itself() {
     let cluster = Cluster::start().await;
     let _manager = cluster.controller_manager();
     // Of other projects' kinds, only the names are checked.
-    let keda = ["ScaledObject", "TriggerAuthentication"].map(|kind| definition("keda.sh", "v1alpha1", kind));
-    let operator = ["ServiceMonitor", "PrometheusRule"].map(|kind| definition("monitoring.coreos.com", "v1", kind));
+    let keda = ["ScaledObject", "TriggerAuthentication"]
+        .map(|kind| definition("keda.sh", "v1alpha1", kind));
+    let operator = ["ServiceMonitor", "PrometheusRule"]
+        .map(|kind| definition("monitoring.coreos.com", "v1", kind));
     keda.iter().chain(&operator).for_each(|definition| cluster.apply(definition));
     cluster.apply(read("deploy/baseline.yaml"));
     cluster.kubectl("create namespace anteroom", "").unwrap();
-    cluster.kubectl("label namespace anteroom pod-security.kubernetes.io/enforce=restricted", "").unwrap();
+    cluster
+        .kubectl("label namespace anteroom pod-security.kubernetes.io/enforce=restricted", "")
+        .unwrap();
 
     let everything = json!({
         "serviceMonitor": {"enabled": true}, "prometheusRule": {"enabled": true}, "grafanaDashboard": {"enabled": true},
@@ -169,8 +214,12 @@ async fn every_manifest_is_accepted_and_the_baseline_refuses_by_itself() {
         (cluster.api.list("/api/v1/namespaces/anteroom/pods").await.len() == 5).then_some(())
     })
     .await;
-    let default = cluster.kubectl("get gpupolicy,validatingwebhookconfiguration -o yaml", "").unwrap();
-    assert!(default.contains("mode: Audit") && default.contains("failurePolicy: Ignore"), "{default}");
+    let default =
+        cluster.kubectl("get gpupolicy,validatingwebhookconfiguration -o yaml", "").unwrap();
+    assert!(
+        default.contains("mode: Audit") && default.contains("failurePolicy: Ignore"),
+        "{default}"
+    );
     let misspelt = finish(&mut helm("template"), json!({"gateway": {"replica": 3}}));
     assert!(misspelt.unwrap_err().contains("replica"));
     for entry in std::fs::read_dir(repository("deploy/examples")).unwrap() {
@@ -188,7 +237,10 @@ async fn every_manifest_is_accepted_and_the_baseline_refuses_by_itself() {
     };
     let labelled = || json!({"model-version": "1"});
     let is_refused = async |gpus: u32, labels: Value, why: &str| {
-        eventually(why, async || create(gpus, labels.clone(), "--dry-run=server").err().filter(|said| said.contains(why))).await
+        eventually(why, async || {
+            create(gpus, labels.clone(), "--dry-run=server").err().filter(|said| said.contains(why))
+        })
+        .await
     };
     is_refused(1, json!({}), "needs the label model-version").await;
     is_refused(3, labelled(), "it asks for 3 GPUs").await;

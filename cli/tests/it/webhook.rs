@@ -206,12 +206,13 @@ async fn rules_and_mutations_about_nodes() {
     let labels = |class: &str, mib: &str| json!({"gpu-class": class, "nvidia.com/gpu.memory": mib, "nvidia.com/gpu.product": class});
     hook.cluster.node("small", labels("t4", "15360"), json!({GPU: 8})).await;
     hook.cluster.node("large", labels("h100", "81920"), json!({GPU: 4})).await;
-    hook.cluster.node(
-        "mig",
-        json!({}),
-        json!({SLICE: 3, "nvidia.com/mig-1g.5gb": 1, "nvidia.com/mig-7g.80gb": 1}),
-    )
-    .await;
+    hook.cluster
+        .node(
+            "mig",
+            json!({}),
+            json!({SLICE: 3, "nvidia.com/mig-1g.5gb": 1, "nvidia.com/mig-7g.80gb": 1}),
+        )
+        .await;
     hook.cluster.node("cpu", json!({}), json!({"cpu": "1"})).await;
     let on = |class: &str| json!({"spec": {"nodeSelector": {"gpu-class": class}}});
 
@@ -269,12 +270,13 @@ async fn rules_and_mutations_about_nodes() {
     hook.refuses("tenantIsolation", "a", merged(one(), on("h100"))).await;
 
     for name in ["shared-1", "shared-2"] {
-        hook.cluster.node(
-            name,
-            merged(labels("shared", "40960"), json!({"nvidia.com/gpu.replicas": "4"})),
-            json!({GPU: 4}),
-        )
-        .await;
+        hook.cluster
+            .node(
+                name,
+                merged(labels("shared", "40960"), json!({"nvidia.com/gpu.replicas": "4"})),
+                json!({GPU: 4}),
+            )
+            .await;
     }
     let sharing = |part: &str| {
         merged(serving(&format!("--model 1b --gpu-memory-utilization {part}")), on("shared"))
@@ -294,15 +296,8 @@ async fn rules_and_mutations_about_nodes() {
         assert!(hook.refuses("sharedHeadroom", "a", sharing("0.2")).await.contains(why));
     }
     hook.trial("b", sharing("0.2")).await.unwrap();
-    let metrics = hook
-        .http
-        .get(format!("{}/metrics", hook.admin))
-        .send()
-        .await
-        .unwrap()
-        .text()
-        .await
-        .unwrap();
+    let metrics =
+        direct().get(format!("{}/metrics", hook.admin)).send().await.unwrap().text().await.unwrap();
     assert!(
         metrics.contains("anteroom_node_headroom_bytes{node=\"shared-1\"} 20937965568"),
         "{metrics}"

@@ -25,7 +25,8 @@ impl Page {
 
     fn inventory(&mut self, view: &View) {
         let inventory = &view.inventory;
-        let by = |label: &'static str, name: &str, value: f64| (vec![(label, name.to_owned())], value);
+        let by =
+            |label: &'static str, name: &str, value: f64| (vec![(label, name.to_owned())], value);
         self.gauge("gpus", "Physical GPUs on schedulable nodes", [(vec![], inventory.gpus())]);
         let held = inventory.tally.namespaces().map(|(name, gpus)| by("namespace", name, gpus));
         self.gauge("gpus_held", "Physical GPUs held or awaited by pods", held);
@@ -38,17 +39,32 @@ impl Page {
         });
         let headrooms: Vec<_> = headrooms.collect();
         let most = headrooms.iter().map(|node| node.1).fold(0.0, f64::max);
-        self.gauge("node_headroom_bytes", "The most GPU memory that one more pod could have", headrooms);
-        let needs = view.policies.values().flat_map(|policy| &policy.models).filter_map(|(name, model)| {
-            Some(by("model", name, Estimate::new(model.shape()?, &Serving::default(), 1).least_device()))
-        });
+        self.gauge(
+            "node_headroom_bytes",
+            "The most GPU memory that one more pod could have",
+            headrooms,
+        );
+        let needs =
+            view.policies.values().flat_map(|policy| &policy.models).filter_map(|(name, model)| {
+                Some(by(
+                    "model",
+                    name,
+                    Estimate::new(model.shape()?, &Serving::default(), 1).least_device(),
+                ))
+            });
         let largest = needs.filter(|model| model.1 <= most).max_by(|a, b| a.1.total_cmp(&b.1));
-        self.gauge("largest_fitting_model_bytes", "The largest catalogued model that fits one free device", largest);
+        self.gauge(
+            "largest_fitting_model_bytes",
+            "The largest catalogued model that fits one free device",
+            largest,
+        );
 
         let oom_kills = Family::<Labels, Counter>::default();
         // Prometheus sees no increase in a series that begins at 1.
         let holders = inventory.tally.namespaces().map(|(name, _)| (name, 0));
-        for (name, kills) in holders.chain(inventory.oom_kills.iter().map(|(name, kills)| (name.as_str(), *kills))) {
+        for (name, kills) in
+            holders.chain(inventory.oom_kills.iter().map(|(name, kills)| (name.as_str(), *kills)))
+        {
             oom_kills.get_or_create(&vec![("namespace", name.to_owned())]).inc_by(kills);
         }
         self.0.register("gpu_pod_oom_kills", "Containers of GPU pods killed for memory", oom_kills);
@@ -58,14 +74,21 @@ impl Page {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let all = view.autoscalers.values().map(|object| {
             let meta = &object["metadata"];
-            (vec![("namespace", text(&meta["namespace"])), ("autoscaler", text(&meta["name"]))], &object["status"])
+            (
+                vec![("namespace", text(&meta["namespace"])), ("autoscaler", text(&meta["name"]))],
+                &object["status"],
+            )
         });
         let counts = [
             ("autoscaler_recommended_replicas", "What it has set, or would", "recommendedReplicas"),
             ("autoscaler_ready_replicas", "The target's ready pods", "readyReplicas"),
         ];
         for (name, help, field) in counts {
-            self.gauge(name, help, all.clone().filter_map(|(labels, status)| Some((labels, status[field].as_f64()?))));
+            self.gauge(
+                name,
+                help,
+                all.clone().filter_map(|(labels, status)| Some((labels, status[field].as_f64()?))),
+            );
         }
         let conditions = [
             ("autoscaler_active", "1 while it has signals and a target", "Active"),

@@ -31,8 +31,11 @@ pub fn describe(controller: &Controller) -> Value {
     let (is_stale, view) = (controller.is_stale(), controller.view.read());
     let with_gpus = view.inventory.nodes.iter().filter(|(_, node)| !node.offers.is_empty());
     // Every policy applies, so the lowest limit is the one that binds.
-    let lowest = |limit: &dyn Fn(&Policy) -> Option<f64>| view.policies.values().filter_map(limit).reduce(f64::min);
-    let listed: BTreeSet<_> = view.policies.values().flat_map(|policy| policy.namespaces.keys()).collect();
+    let lowest = |limit: &dyn Fn(&Policy) -> Option<f64>| {
+        view.policies.values().filter_map(limit).reduce(f64::min)
+    };
+    let listed: BTreeSet<_> =
+        view.policies.values().flat_map(|policy| policy.namespaces.keys()).collect();
     let limits = listed.into_iter().map(|name| {
         let quota = lowest(&|policy| policy.namespace(name).gpu_quota);
         let budget = lowest(&|policy| policy.namespace(name).monthly_budget);

@@ -19,14 +19,25 @@ type Shared = State<Arc<Controller>>;
 
 pub fn router(controller: Arc<Controller>, token: Option<Digest>, is_loopback: bool) -> Router {
     let data = Router::new()
-        .route("/inventory", get(async |State(controller): Shared| Json(inventory::describe(&controller))))
-        .route("/denials", get(async |State(controller): Shared| Json(controller.observer.recent.lock().clone())))
+        .route(
+            "/inventory",
+            get(async |State(controller): Shared| Json(inventory::describe(&controller))),
+        )
+        .route(
+            "/denials",
+            get(async |State(controller): Shared| Json(controller.observer.recent.lock().clone())),
+        )
         .route("/autoscalers", get(autoscalers))
         .route("/autoscalers/{namespace}/{name}", get(autoscaler));
     Guard { token: Arc::new(move || token), is_loopback, setting: "--admin-token-file" }
         .around(data, Page::Controller)
         .route("/readyz", get(ready))
-        .route("/metrics", get(async |State(controller): Shared| anteroom_admin::metrics(gauges::render(&controller))))
+        .route(
+            "/metrics",
+            get(async |State(controller): Shared| {
+                anteroom_admin::metrics(gauges::render(&controller))
+            }),
+        )
         .with_state(controller)
 }
 
@@ -51,10 +62,14 @@ async fn autoscaler(
     Path((namespace, name)): Path<(String, String)>,
 ) -> Result<Json<Value>, (StatusCode, &'static str)> {
     let view = controller.view.read();
-    let status = view.autoscalers.get(&format!("{namespace}/{name}")).map(|object| &object["status"]);
+    let status =
+        view.autoscalers.get(&format!("{namespace}/{name}")).map(|object| &object["status"]);
     match status {
         Some(status) if status["recommendedReplicas"].is_number() => Ok(Json(status.clone())),
-        Some(_) => Err((StatusCode::SERVICE_UNAVAILABLE, "It has recommended nothing yet; see its conditions.\n")),
+        Some(_) => Err((
+            StatusCode::SERVICE_UNAVAILABLE,
+            "It has recommended nothing yet; see its conditions.\n",
+        )),
         None => Err((StatusCode::NOT_FOUND, "No such InferenceAutoscaler.\n")),
     }
 }

@@ -49,12 +49,18 @@ pub struct Reading {
 }
 
 impl Gateways {
-    pub fn new(controller: &Controller, namespace: &str, spec: Option<&autoscaler::Gateways>) -> anyhow::Result<Self> {
+    pub fn new(
+        controller: &Controller,
+        namespace: &str,
+        spec: Option<&autoscaler::Gateways>,
+    ) -> anyhow::Result<Self> {
         let client = &controller.client;
         let Some(spec) = spec else {
             let own = controller.gateways.as_ref();
-            let own = own.context("set `spec.gateways`: the controller has no --gateway-selector")?;
-            let source = Source::Pods(Pods::watch(client, &controller.namespace, &own.selector), own.port);
+            let own =
+                own.context("set `spec.gateways`: the controller has no --gateway-selector")?;
+            let source =
+                Source::Pods(Pods::watch(client, &controller.namespace, &own.selector), own.port);
             return Ok(Self { source, secret: None, token: own.token.clone(), token_read: None });
         };
         let source = match &spec.selector {
@@ -73,15 +79,19 @@ impl Gateways {
         let found = async { self.renew_token().await.and(self.addresses().await) };
         let addresses = match found.await {
             Ok(addresses) => addresses,
-            Err(error) => return Reading { failure: Some(format!("{error:#}")), ..Reading::default() },
+            Err(error) => {
+                return Reading { failure: Some(format!("{error:#}")), ..Reading::default() };
+            }
         };
         let read = async |url: &String| {
             let request = http.get(format!("{url}/signals")).timeout(TIMEOUT);
             let request = self.token.iter().fold(request, reqwest::RequestBuilder::bearer_auth);
             // The parser's message would quote whatever answered.
-            serde_json::from_slice(&fetch::page(request).await?).map_err(|_| anyhow!("its answer is not a gateway's signals"))
+            serde_json::from_slice(&fetch::page(request).await?)
+                .map_err(|_| anyhow!("its answer is not a gateway's signals"))
         };
-        let (answers, mut reading) = (join_all(addresses.iter().map(|one| read(&one.0))).await, Reading::default());
+        let (answers, mut reading) =
+            (join_all(addresses.iter().map(|one| read(&one.0))).await, Reading::default());
         for ((url, is_serving), answer) in addresses.into_iter().zip(answers) {
             match answer {
                 Ok(signals) => reading.reports.push(Some(signals)),
@@ -102,11 +112,18 @@ impl Gateways {
             Source::Pods(watched, port) => {
                 let pods = watched.all().await?;
                 let found = pods.iter().filter_map(|pod| {
-                    Some((format!("http://{}", SocketAddr::new(pods::address(pod)?, *port)), pods::is_ready(pod)))
+                    Some((
+                        format!("http://{}", SocketAddr::new(pods::address(pod)?, *port)),
+                        pods::is_ready(pod),
+                    ))
                 });
                 let found: Vec<_> = found.collect();
                 ensure!(!found.is_empty(), "no running pod has the labels `{}`", watched.selector);
-                ensure!(found.len() <= MAX_GATEWAYS, "over {MAX_GATEWAYS} pods have the labels `{}`", watched.selector);
+                ensure!(
+                    found.len() <= MAX_GATEWAYS,
+                    "over {MAX_GATEWAYS} pods have the labels `{}`",
+                    watched.selector
+                );
                 Ok(found)
             }
         }
@@ -114,9 +131,19 @@ impl Gateways {
 
     async fn renew_token(&mut self) -> anyhow::Result<()> {
         let is_old = self.token_read.is_none_or(|at| at.elapsed() > TOKEN_LIFE);
-        let Some((api, SecretRef { name, key })) = self.secret.as_ref().filter(|_| is_old) else { return Ok(()) };
-        let secret = api.get(name).await.map_err(super::target::plain).with_context(|| format!("Secret `{name}`"))?;
-        let token = secret.data.unwrap_or_default().remove(key).with_context(|| format!("Secret `{name}` has no `{key}`"))?;
+        let Some((api, SecretRef { name, key })) = self.secret.as_ref().filter(|_| is_old) else {
+            return Ok(());
+        };
+        let secret = api
+            .get(name)
+            .await
+            .map_err(super::target::plain)
+            .with_context(|| format!("Secret `{name}`"))?;
+        let token = secret
+            .data
+            .unwrap_or_default()
+            .remove(key)
+            .with_context(|| format!("Secret `{name}` has no `{key}`"))?;
         self.token = Some(String::from_utf8_lossy(&token.0).trim().to_owned());
         self.token_read = Some(Instant::now());
         Ok(())

@@ -24,8 +24,10 @@ impl Pods {
     pub fn watch(client: &Client, namespace: &str, selector: &str) -> Self {
         let (store, writer) = reflector::store();
         let selection = watcher::Config::default().labels(selector);
-        let events = watcher(Api::namespaced(client.clone(), namespace), selection).default_backoff();
-        let events = events.modify(|pod: &mut Pod| pod.metadata.managed_fields = None).reflect(writer);
+        let events =
+            watcher(Api::namespaced(client.clone(), namespace), selection).default_backoff();
+        let events =
+            events.modify(|pod: &mut Pod| pod.metadata.managed_fields = None).reflect(writer);
         let watch = tokio::spawn(events.for_each(async |event| {
             if let Err(error) = event {
                 tracing::warn!(%error, "watching pods failed");
@@ -61,7 +63,8 @@ pub fn is_ready(pod: &Pod) -> bool {
 
 /// The scheduler has found no node for it, and is not making room on one.
 pub fn is_unschedulable(pod: &Pod) -> bool {
-    let is_nominated = pod.status.as_ref().is_some_and(|status| status.nominated_node_name.is_some());
+    let is_nominated =
+        pod.status.as_ref().is_some_and(|status| status.nominated_node_name.is_some());
     condition(pod, "PodScheduled") == Some(false) && !is_nominated
 }
 

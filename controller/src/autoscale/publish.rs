@@ -36,14 +36,23 @@ impl Publisher {
 
     /// A status that cannot be written is tried again at the next call.
     pub async fn publish(&mut self, findings: &Findings) {
-        let next = findings.after(&self.object["status"], &self.object["metadata"]["generation"], Utc::now());
+        let next = findings.after(
+            &self.object["status"],
+            &self.object["metadata"]["generation"],
+            Utc::now(),
+        );
         let events = next.map(|(status, events)| {
             (self.object["status"], self.is_written) = (status, false);
             events
         });
-        let written = tokio::time::timeout(WRITE_TIMEOUT, self.write(events.unwrap_or_default())).await;
+        let written =
+            tokio::time::timeout(WRITE_TIMEOUT, self.write(events.unwrap_or_default())).await;
         if let Err(error) = written.map_err(Into::into).flatten() {
-            tracing::warn!(autoscaler = self.name(), error = format!("{error:#}"), "its status cannot be written");
+            tracing::warn!(
+                autoscaler = self.name(),
+                error = format!("{error:#}"),
+                "its status cannot be written"
+            );
         }
     }
 
@@ -54,7 +63,13 @@ impl Publisher {
     async fn write(&mut self, events: Vec<Event>) -> anyhow::Result<()> {
         let namespace = namespace(&self.object);
         for Event { reason, message, .. } in &events {
-            tracing::info!(namespace, autoscaler = self.name(), reason, detail = message, "autoscaling");
+            tracing::info!(
+                namespace,
+                autoscaler = self.name(),
+                reason,
+                detail = message,
+                "autoscaling"
+            );
         }
         if !self.is_written {
             let patch = Patch::Merge(json!({"status": self.object["status"]}));

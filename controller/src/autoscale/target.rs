@@ -62,10 +62,15 @@ pub struct Prospect {
 }
 
 impl Target {
-    pub async fn find(client: &Client, namespace: &str, reference: &TargetRef) -> anyhow::Result<Self> {
+    pub async fn find(
+        client: &Client,
+        namespace: &str,
+        reference: &TargetRef,
+    ) -> anyhow::Result<Self> {
         let kind = reference.api_version.parse::<GroupVersion>()?.with_kind(&reference.kind);
         let found = kube::discovery::pinned_kind(client, &kind).await.map_err(plain);
-        let (resource, _) = found.with_context(|| format!("{} of {}", kind.kind, reference.api_version))?;
+        let (resource, _) =
+            found.with_context(|| format!("{} of {}", kind.kind, reference.api_version))?;
         Ok(Self {
             client: client.clone(),
             namespace: namespace.to_owned(),
@@ -79,10 +84,12 @@ impl Target {
 
     pub async fn read(&mut self) -> anyhow::Result<State> {
         let scale = self.api.get_scale(&self.reference.name).await.map_err(plain)?;
-        let selector = scale.status.and_then(|status| status.selector).filter(|text| !text.is_empty());
+        let selector =
+            scale.status.and_then(|status| status.selector).filter(|text| !text.is_empty());
         let selector = selector.context("its scale subresource gives no selector for its pods")?;
         self.pods.take_if(|pods| pods.selector != selector);
-        let watched = self.pods.get_or_insert_with(|| Pods::watch(&self.client, &self.namespace, &selector));
+        let watched =
+            self.pods.get_or_insert_with(|| Pods::watch(&self.client, &self.namespace, &selector));
         let mut pods = watched.all().await?;
         pods.retain(|pod| !pods::is_leaving(pod));
         let newest = pods.iter().max_by_key(|pod| &pod.metadata.creation_timestamp);
@@ -94,8 +101,13 @@ impl Target {
     /// Returns false if the target has changed since `state` was read.
     pub async fn scale(&mut self, state: &State, replicas: u32) -> anyhow::Result<bool> {
         self.prospect = None;
-        let patch = json!({"metadata": {"resourceVersion": state.version}, "spec": {"replicas": replicas}});
-        match self.api.patch_scale(&self.reference.name, &PatchParams::default(), &Patch::Merge(patch)).await {
+        let patch =
+            json!({"metadata": {"resourceVersion": state.version}, "spec": {"replicas": replicas}});
+        match self
+            .api
+            .patch_scale(&self.reference.name, &PatchParams::default(), &Patch::Merge(patch))
+            .await
+        {
             Err(kube::Error::Api(status)) if status.code == 409 => Ok(false),
             other => other.map(|_| true).map_err(plain),
         }
@@ -116,8 +128,11 @@ impl Target {
             let busy = pods::address(pod).and_then(|address| in_flight.get(&address.to_string()));
             let cost = busy.unwrap_or(&0).to_string();
             if pod.annotations().get(DELETION_COST).map_or("0", String::as_str) != cost {
-                let patch = Patch::Merge(json!({"metadata": {"annotations": {DELETION_COST: cost}}}));
-                if let Err(error) = api.patch(&pod.name_any(), &PatchParams::default(), &patch).await {
+                let patch =
+                    Patch::Merge(json!({"metadata": {"annotations": {DELETION_COST: cost}}}));
+                if let Err(error) =
+                    api.patch(&pod.name_any(), &PatchParams::default(), &patch).await
+                {
                     tracing::warn!(pod = pod.name_any(), %error, "its deletion cost cannot be set");
                 }
             }
@@ -126,7 +141,9 @@ impl Target {
     }
 
     pub async fn prospect(&mut self, state: &State) -> anyhow::Result<Arc<Prospect>> {
-        if let Some((_, kept)) = self.prospect.as_ref().filter(|(at, _)| at.elapsed() < PROSPECT_LIFE) {
+        if let Some((_, kept)) =
+            self.prospect.as_ref().filter(|(at, _)| at.elapsed() < PROSPECT_LIFE)
+        {
             return Ok(kept.clone());
         }
         let quotas = Api::<ResourceQuota>::namespaced(self.client.clone(), &self.namespace);
@@ -149,7 +166,10 @@ impl Target {
             }));
         };
         // The API server fills these in before any webhook or the scheduler sees the pod.
-        let classes = Api::<PriorityClass>::all(self.client.clone()).list(&ListParams::default()).await.map_err(plain)?;
+        let classes = Api::<PriorityClass>::all(self.client.clone())
+            .list(&ListParams::default())
+            .await
+            .map_err(plain)?;
         let class = classes.iter().find(|class| match pod["spec"]["priorityClassName"].as_str() {
             Some(name) if !name.is_empty() => class.name_any() == name,
             _ => class.global_default == Some(true),
@@ -176,8 +196,14 @@ impl Target {
 }
 
 /// The name of an older autoscaler that scales the same thing as `own`, which then must not.
-pub fn elder<'a>(mut all: impl Iterator<Item = &'a Value>, own: &Value, spec: &Autoscaler) -> Option<String> {
-    let age = |object: &Value| ["creationTimestamp", "name"].map(|field| object["metadata"][field].to_string());
+pub fn elder<'a>(
+    mut all: impl Iterator<Item = &'a Value>,
+    own: &Value,
+    spec: &Autoscaler,
+) -> Option<String> {
+    let age = |object: &Value| {
+        ["creationTimestamp", "name"].map(|field| object["metadata"][field].to_string())
+    };
     let is_elder = |other: &&Value| {
         let target = &other["spec"]["targetRef"];
         other["metadata"]["namespace"] == own["metadata"]["namespace"]
@@ -186,5 +212,7 @@ pub fn elder<'a>(mut all: impl Iterator<Item = &'a Value>, own: &Value, spec: &A
             && other["spec"]["recommendOnly"] != true
             && age(other) < age(own)
     };
-    all.find(is_elder).filter(|_| !spec.recommend_only)?["metadata"]["name"].as_str().map(str::to_owned)
+    all.find(is_elder).filter(|_| !spec.recommend_only)?["metadata"]["name"]
+        .as_str()
+        .map(str::to_owned)
 }

@@ -88,13 +88,24 @@ impl Worker {
     }
 
     async fn round(&mut self) -> anyhow::Result<Findings> {
-        let elder = elder(self.controller.view.read().autoscalers.values(), &self.object, &self.spec);
+        let elder =
+            elder(self.controller.view.read().autoscalers.values(), &self.object, &self.spec);
         if let Some(name) = elder {
-            return Ok(inactive("DuplicateTarget", format!("InferenceAutoscaler `{name}` already scales it")));
+            return Ok(inactive(
+                "DuplicateTarget",
+                format!("InferenceAutoscaler `{name}` already scales it"),
+            ));
         }
         let mut target = match self.target.take() {
             Some(target) => target,
-            None => Target::find(&self.controller.client, namespace(&self.object), &self.spec.target_ref).await?,
+            None => {
+                Target::find(
+                    &self.controller.client,
+                    namespace(&self.object),
+                    &self.spec.target_ref,
+                )
+                .await?
+            }
         };
         let findings = self.steer(&mut target).await;
         self.target = Some(target);
@@ -109,13 +120,19 @@ impl Worker {
         let now = self.began.elapsed().as_secs_f64();
         let decision = self.scaler.decide(now, &self.spec, fleet, &reading.reports);
         let (replicas, ceiling) = self.fit(target, &state, decision.replicas).await?;
-        let ceiling = ceiling.or((decision.needed > self.spec.max_replicas && decision.why != Why::Bounds).then(|| Ceiling {
-            replicas,
-            reason: "MaxReplicas",
-            message: format!("maxReplicas is {}", self.spec.max_replicas),
-        }));
+        let ceiling = ceiling.or((decision.needed > self.spec.max_replicas
+            && decision.why != Why::Bounds)
+            .then(|| Ceiling {
+                replicas,
+                reason: "MaxReplicas",
+                message: format!("maxReplicas is {}", self.spec.max_replicas),
+            }));
 
-        let before = if self.spec.recommend_only { self.recommended.unwrap_or(state.replicas) } else { state.replicas };
+        let before = if self.spec.recommend_only {
+            self.recommended.unwrap_or(state.replicas)
+        } else {
+            state.replicas
+        };
         let mut is_changed = replicas != before;
         if is_changed && !self.spec.recommend_only {
             if (1..before).contains(&replicas) {
@@ -126,7 +143,11 @@ impl Worker {
         }
         self.recommended = Some(replicas);
         let active = self.activity(&reading, decision.why);
-        let conditions = [Some(active), self.limit(ceiling.as_ref(), decision.needed), self.conflict(target).await];
+        let conditions = [
+            Some(active),
+            self.limit(ceiling.as_ref(), decision.needed),
+            self.conflict(target).await,
+        ];
         Ok(Findings {
             conditions: conditions.into_iter().flatten().collect(),
             fleet: Some(fleet),
@@ -138,7 +159,12 @@ impl Worker {
 
     /// As many of `wanted` as there is room for, which are then promised to this autoscaler.
     /// A lack of room removes only pods that have no node.
-    async fn fit(&self, target: &mut Target, state: &State, wanted: u32) -> anyhow::Result<(u32, Option<Ceiling>)> {
+    async fn fit(
+        &self,
+        target: &mut Target,
+        state: &State,
+        wanted: u32,
+    ) -> anyhow::Result<(u32, Option<Ceiling>)> {
         let own: HashSet<String> = state.pods.iter().filter_map(|pod| pod.uid()).collect();
         let unseen = |replicas: u32| {
             let view = self.controller.view.read();
@@ -147,40 +173,63 @@ impl Worker {
         if let Some(promise) = self.controller.promises.lock().get_mut(&self.key) {
             promise.count = unseen(state.replicas);
         }
-        let unschedulable = state.pods.iter().filter(|pod| pods::is_unschedulable(pod)).count() as u32;
+        let unschedulable =
+            state.pods.iter().filter(|pod| pods::is_unschedulable(pod)).count() as u32;
         let stuck = unschedulable.saturating_sub(self.spec.max_pending_pods);
         if wanted <= state.replicas && stuck == 0 {
             return Ok((wanted, None));
         }
         let prospect = target.prospect(state).await?;
-        let hold = |replicas, reason, message: &str| Some(Ceiling { replicas, reason, message: message.to_owned() });
+        let hold = |replicas, reason, message: &str| {
+            Some(Ceiling { replicas, reason, message: message.to_owned() })
+        };
 
         // One lock covers finding the room and taking it.
         let mut promises = self.controller.promises.lock();
         promises.retain(|_, promise| promise.count > 0 && promise.until > Instant::now());
         let others = promises.iter().filter(|(key, _)| **key != self.key);
         let promised: Vec<_> = others.map(|(_, promise)| (&promise.pod, promise.count)).collect();
-        let found = self.controller.with_world(&[], &Default::default(), |world| match &prospect.pod {
-            _ if !world.is_live => Ok(hold(state.replicas, "InventoryStale", "the inventory of GPUs is not current")),
-            None => Ok(hold(1, "NoTemplate", "what a pod asks for is unknown until it has one")),
-            Some(pod) => world.ceiling(&Question {
-                pod,
-                own: &own,
-                wanted,
-                replicas_per_gpu: self.spec.replicas_per_gpu.get(),
-                max_pending: self.spec.max_pending_pods,
-                promised: &promised,
-                quotas: (&prospect.quotas, prospect.existing),
-            }),
-        });
+        let found =
+            self.controller.with_world(&[], &Default::default(), |world| match &prospect.pod {
+                _ if !world.is_live => Ok(hold(
+                    state.replicas,
+                    "InventoryStale",
+                    "the inventory of GPUs is not current",
+                )),
+                None => {
+                    Ok(hold(1, "NoTemplate", "what a pod asks for is unknown until it has one"))
+                }
+                Some(pod) => world.ceiling(&Question {
+                    pod,
+                    own: &own,
+                    wanted,
+                    replicas_per_gpu: self.spec.replicas_per_gpu.get(),
+                    max_pending: self.spec.max_pending_pods,
+                    promised: &promised,
+                    quotas: (&prospect.quotas, prospect.existing),
+                }),
+            });
         // The inventory knows only GPUs, so the scheduler has the last word.
-        let by_scheduler = hold(state.replicas, "Unschedulable", "the scheduler finds no node for pods that it has; see their events");
-        let all = found.map_err(anyhow::Error::msg)?.into_iter().chain(by_scheduler.filter(|_| stuck > 0));
-        let ceiling = all.filter(|ceiling| ceiling.replicas < wanted).min_by_key(|ceiling| ceiling.replicas);
-        let least = state.replicas.saturating_sub(stuck).max(self.spec.min_replicas.min(state.replicas));
-        let replicas = ceiling.as_ref().map_or(wanted, |ceiling| ceiling.replicas.max(least).min(wanted));
-        if let Some(pod) = prospect.pod.clone().filter(|_| replicas > state.replicas && !self.spec.recommend_only) {
-            let promise = Promise { pod, count: unseen(replicas), until: Instant::now() + PROMISE_LIFE };
+        let by_scheduler = hold(
+            state.replicas,
+            "Unschedulable",
+            "the scheduler finds no node for pods that it has; see their events",
+        );
+        let all = found
+            .map_err(anyhow::Error::msg)?
+            .into_iter()
+            .chain(by_scheduler.filter(|_| stuck > 0));
+        let ceiling =
+            all.filter(|ceiling| ceiling.replicas < wanted).min_by_key(|ceiling| ceiling.replicas);
+        let least =
+            state.replicas.saturating_sub(stuck).max(self.spec.min_replicas.min(state.replicas));
+        let replicas =
+            ceiling.as_ref().map_or(wanted, |ceiling| ceiling.replicas.max(least).min(wanted));
+        if let Some(pod) =
+            prospect.pod.clone().filter(|_| replicas > state.replicas && !self.spec.recommend_only)
+        {
+            let promise =
+                Promise { pod, count: unseen(replicas), until: Instant::now() + PROMISE_LIFE };
             promises.insert(self.key.clone(), promise);
         }
         Ok((replicas, ceiling))
@@ -189,9 +238,16 @@ impl Worker {
     fn activity(&self, reading: &Reading, why: Why) -> Condition {
         let (pool, count) = (self.spec.pool(), reading.reports.len());
         let (reason, message) = match (why, &reading.failure) {
-            (Why::NoSignals, Some(failure)) => ("NoSignals", format!("holding, with no signals: {failure}")),
-            (Why::NoSignals, None) => ("NoSuchPool", format!("holding: no gateway has a pool `{pool}`; set `spec.pool`")),
-            (_, Some(failure)) => ("PartialSignals", format!("it will not scale down while a gateway is silent: {failure}")),
+            (Why::NoSignals, Some(failure)) => {
+                ("NoSignals", format!("holding, with no signals: {failure}"))
+            }
+            (Why::NoSignals, None) => {
+                ("NoSuchPool", format!("holding: no gateway has a pool `{pool}`; set `spec.pool`"))
+            }
+            (_, Some(failure)) => (
+                "PartialSignals",
+                format!("it will not scale down while a gateway is silent: {failure}"),
+            ),
             (_, None) => ("Signals", format!("reading the pool `{pool}` from {count} gateway(s)")),
         };
         Condition { kind: "Active", holds: why != Why::NoSignals, reason, message }
@@ -201,7 +257,14 @@ impl Worker {
         let (reason, message) = match ceiling {
             Some(ceiling) => {
                 self.last_limited = Some(Instant::now());
-                (ceiling.reason, format!("it needs {} replicas, but {}", needed.max(self.spec.min_replicas), ceiling.message))
+                (
+                    ceiling.reason,
+                    format!(
+                        "it needs {} replicas, but {}",
+                        needed.max(self.spec.min_replicas),
+                        ceiling.message
+                    ),
+                )
             }
             // A new leader has yet to see whether the limit that the last one met still binds.
             None if self.last_limited.unwrap_or(self.began).elapsed() < LIMIT_LASTS => return None,
@@ -215,10 +278,18 @@ impl Worker {
             return None;
         }
         self.hpas_listed = Some(Instant::now());
-        let listed = target.rival_hpa().await.inspect_err(|error| tracing::warn!(%error, "HPAs cannot be listed"));
+        let listed = target
+            .rival_hpa()
+            .await
+            .inspect_err(|error| tracing::warn!(%error, "HPAs cannot be listed"));
         let rival = listed.ok()?.filter(|_| !self.spec.recommend_only);
         let (reason, message) = match &rival {
-            Some(name) => ("HorizontalPodAutoscaler", format!("HPA `{name}` scales the same target, and the two will fight; delete it, or set `recommendOnly`")),
+            Some(name) => (
+                "HorizontalPodAutoscaler",
+                format!(
+                    "HPA `{name}` scales the same target, and the two will fight; delete it, or set `recommendOnly`"
+                ),
+            ),
             None => ("NoConflict", "nothing else scales the target".to_owned()),
         };
         Some(Condition { kind: "Conflict", holds: rival.is_some(), reason, message })

@@ -40,9 +40,18 @@ impl Candidate {
     pub async fn stand(&mut self) {
         loop {
             let (began, was_leading) = (Instant::now(), self.controller.is_leader());
-            match tokio::time::timeout(RENEW_DEADLINE / 2, self.claim()).await.map_err(Into::into).flatten() {
-                Ok(won) => *self.controller.leads_until.lock() = won.then(|| began + RENEW_DEADLINE),
-                Err(error) => tracing::warn!(error = format!("{error:#}"), "the lease cannot be read or written"),
+            match tokio::time::timeout(RENEW_DEADLINE / 2, self.claim())
+                .await
+                .map_err(Into::into)
+                .flatten()
+            {
+                Ok(won) => {
+                    *self.controller.leads_until.lock() = won.then(|| began + RENEW_DEADLINE)
+                }
+                Err(error) => tracing::warn!(
+                    error = format!("{error:#}"),
+                    "the lease cannot be read or written"
+                ),
             }
             if self.controller.is_leader() && !was_leading {
                 tracing::info!(identity = self.identity, "leading");
@@ -68,11 +77,15 @@ impl Candidate {
             lease_duration_seconds: Some(DURATION.as_secs() as i32),
             acquire_time: if is_ours { before.acquire_time } else { now.clone() },
             renew_time: now,
-            lease_transitions: Some(before.lease_transitions.map_or(0, |count| count.saturating_add((!is_ours).into()))),
+            lease_transitions: Some(
+                before.lease_transitions.map_or(0, |count| count.saturating_add((!is_ours).into())),
+            ),
             ..LeaseSpec::default()
         });
         let written = match stored {
-            Some(lease) => self.api.replace(NAME, &PostParams::default(), &Lease { spec, ..lease }).await,
+            Some(lease) => {
+                self.api.replace(NAME, &PostParams::default(), &Lease { spec, ..lease }).await
+            }
             None => {
                 let metadata = ObjectMeta { name: Some(NAME.to_owned()), ..ObjectMeta::default() };
                 self.api.create(&PostParams::default(), &Lease { metadata, spec }).await

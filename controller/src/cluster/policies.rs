@@ -38,13 +38,7 @@ fn assess(object: &Value) -> (Option<Policy>, Option<Value>) {
             } else {
                 "nothing of it is in force"
             };
-            (
-                kept,
-                old["lastGoodSpec"].clone(),
-                false,
-                "Invalid",
-                format!("{mistakes}; {outcome}"),
-            )
+            (kept, old["lastGoodSpec"].clone(), false, "Invalid", format!("{mistakes}; {outcome}"))
         }
     };
     let before = &old["conditions"][0];

@@ -33,7 +33,8 @@ pub enum Change {
 /// One of our own resources, in a namespace or in all.
 pub fn own_api<S: Spec>(controller: &Controller, namespace: Option<&str>) -> Api<DynamicObject> {
     let kind = GroupVersionKind::gvk(GROUP, VERSION, S::KIND);
-    let (client, resource) = (controller.client.clone(), ApiResource::from_gvk_with_plural(&kind, S::PLURAL));
+    let (client, resource) =
+        (controller.client.clone(), ApiResource::from_gvk_with_plural(&kind, S::PLURAL));
     match namespace {
         Some(namespace) => Api::namespaced_with(client, namespace, &resource),
         None => Api::all_with(client, &resource),
@@ -121,5 +122,11 @@ async fn feed(controller: Arc<Controller>, kind: Kind, name: &'static str) {
         }
     };
     let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", name));
-    follow(&controller, Api::all_with(controller.client.clone(), &resource), |object| kind.key(object), hear).await;
+    follow(
+        &controller,
+        Api::all_with(controller.client.clone(), &resource),
+        |object| kind.key(object),
+        hear,
+    )
+    .await;
 }

@@ -93,7 +93,9 @@ pub struct Holder {
 impl Holder {
     /// The pod, if it is about to be given a node.
     pub fn awaiting_node(&self) -> Option<&Pod> {
-        self.unsettled.as_deref().filter(|_| self.node.is_none() && !self.is_stuck && !self.is_terminating)
+        self.unsettled
+            .as_deref()
+            .filter(|_| self.node.is_none() && !self.is_stuck && !self.is_terminating)
     }
 }
 

@@ -136,7 +136,13 @@ impl Node {
             };
             Some((
                 name.clone(),
-                Offer { units: units.0, fraction: whole / replicas, memory, shares, per_device: replicas },
+                Offer {
+                    units: units.0,
+                    fraction: whole / replicas,
+                    memory,
+                    shares,
+                    per_device: replicas,
+                },
             ))
         };
         let offers: Vec<_> = allocatable.iter().filter_map(offer).collect();

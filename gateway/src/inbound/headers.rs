@@ -1,7 +1,7 @@
 //! The headers that the gateway reads from a client, and those it passes on.
 
-use anteroom_admission::Seconds;
 use anteroom_admin::bearer;
+use anteroom_admission::Seconds;
 use anteroom_config::Config;
 use http::header::{self, HeaderMap, HeaderName};
 

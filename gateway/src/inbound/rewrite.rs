@@ -9,7 +9,7 @@ use super::inspect::{Inspection, UsageSwitch};
 
 /// Fields by which a client could jump an engine's queue, reach other clients' state, give a
 /// prompt that is not counted, hide the token counts, or have work outlive its request.
-fn steers_the_engine(name: &str) -> bool {
+pub fn steers_the_engine(name: &str) -> bool {
     matches!(
         name,
         // vLLM, and the Responses API

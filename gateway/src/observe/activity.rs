@@ -40,7 +40,8 @@ pub struct Group {
 impl Group {
     /// Whether they were refused or a backend failed them.
     pub fn is_trouble(&self) -> bool {
-        ![Outcome::OK, Outcome::CLIENT_CLOSED, Outcome::BACKEND_REJECTED].contains(&self.fate.outcome)
+        ![Outcome::OK, Outcome::CLIENT_CLOSED, Outcome::BACKEND_REJECTED]
+            .contains(&self.fate.outcome)
     }
 }
 
@@ -72,7 +73,10 @@ impl Activity {
             quota: Quota::default(),
         });
         group.requests += 1;
-        group.tokens = group.tokens.saturating_add(record.settlement.prompt).saturating_add(record.settlement.output);
+        group.tokens = group
+            .tokens
+            .saturating_add(record.settlement.prompt)
+            .saturating_add(record.settlement.output);
         (group.retry_after, group.quota) = (record.retry_after, record.quota);
     }
 

@@ -39,9 +39,18 @@ const BY_CLASS: [Column<ClassSignals>; 11] = [
     }),
     ("refused_work", "The work of those refusals", Counter, |c| Some(c.totals.refused_work)),
     ("dispatched_work", "Work sent to backends", Counter, |c| Some(c.totals.dispatched_work)),
-    ("ttft_misses", "Streams whose first token came after the objective", Counter, |c| Some(c.totals.ttft_misses as f64)),
-    ("inter_token_misses", "Streams whose mean time between tokens was over the objective", Counter, |c| Some(c.totals.inter_token_misses as f64)),
-    ("class_best_effort", "1 for a class that the objectives do not apply to", Gauge, |c| Some(u8::from(c.best_effort).into())),
+    ("ttft_misses", "Streams whose first token came after the objective", Counter, |c| {
+        Some(c.totals.ttft_misses as f64)
+    }),
+    (
+        "inter_token_misses",
+        "Streams whose mean time between tokens was over the objective",
+        Counter,
+        |c| Some(c.totals.inter_token_misses as f64),
+    ),
+    ("class_best_effort", "1 for a class that the objectives do not apply to", Gauge, |c| {
+        Some(u8::from(c.best_effort).into())
+    }),
 ];
 
 const BY_BACKEND: [Column<BackendSignals>; 5] = [

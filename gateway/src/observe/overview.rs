@@ -41,14 +41,20 @@ fn describe(group: &Group, requests: u64) -> Value {
 fn causes<'a>(groups: impl Iterator<Item = &'a Group>) -> Value {
     let mut causes = HashMap::<_, (&Group, u64)>::default();
     for group in groups.filter(|group| group.is_trouble()) {
-        let cause = causes.entry((tenant(group), &group.fate.class, group.fate.outcome, group.fate.is_dry_run));
+        let cause = causes.entry((
+            tenant(group),
+            &group.fate.class,
+            group.fate.outcome,
+            group.fate.is_dry_run,
+        ));
         let (example, requests) = cause.or_insert((group, 0));
         // A request that is refused by its headers alone has no pool.
         *example = if group.fate.pool.is_some() { group } else { example };
         *requests += group.requests;
     }
     let mut causes: Vec<_> = causes.into_values().collect();
-    causes.sort_by_key(|&(group, requests)| (Reverse(requests), tenant(group), group.fate.outcome.0));
+    causes
+        .sort_by_key(|&(group, requests)| (Reverse(requests), tenant(group), group.fate.outcome.0));
     causes.into_iter().take(MAX_CAUSES).map(|(group, requests)| describe(group, requests)).collect()
 }
 
@@ -66,13 +72,19 @@ fn tenants<'a>(gateway: &Gateway, groups: impl Iterator<Item = &'a Group>) -> (V
     }
     // The lock is held only to copy.
     let mut active: Vec<_> = gateway.desk.decide(|admission, now| {
-        let all = admission.tenants(now).filter(|one| one.running + one.waiting > 0 || uses.contains_key(one.name));
+        let all = admission
+            .tenants(now)
+            .filter(|one| one.running + one.waiting > 0 || uses.contains_key(one.name));
         all.map(|one| (one.name.to_owned(), one.weight, one.running, one.waiting)).collect()
     });
     let unused = Use::default();
     let use_of = |name: &str| uses.get(name).unwrap_or(&unused);
-    active.sort_by_cached_key(|(name, _, running, waiting)| Reverse(use_of(name).requests + running + waiting));
-    let meter = |meter: Option<Meter>| meter.map(|meter| json!({"left": meter.level.floor(), "of": meter.rate.burst}));
+    active.sort_by_cached_key(|(name, _, running, waiting)| {
+        Reverse(use_of(name).requests + running + waiting)
+    });
+    let meter = |meter: Option<Meter>| {
+        meter.map(|meter| json!({"left": meter.level.floor(), "of": meter.rate.burst}))
+    };
     let rows = active.iter().take(MAX_TENANTS).map(|(name, weight, running, waiting)| {
         let own = use_of(name);
         json!({
@@ -97,7 +109,8 @@ fn pool(pool: &PoolSignals, timeline: &Timeline) -> Value {
 
 /// It has the details of the pool named `chosen`, or else of the first.
 pub fn overview(gateway: &Gateway, chosen: &str) -> Value {
-    let (pools, sharing) = gateway.desk.decide(|admission, _| (admission.signals(), admission.sharing()));
+    let (pools, sharing) =
+        gateway.desk.decide(|admission, _| (admission.signals(), admission.sharing()));
     let chosen = pools.iter().find(|pool| pool.name == chosen).or(pools.first());
     let timeline = gateway.timeline.lock();
     let recent = timeline.troubles.iter().rev().map(|(time, group)| {
@@ -120,6 +133,7 @@ pub fn overview(gateway: &Gateway, chosen: &str) -> Value {
     drop(timeline);
     let groups = seconds.iter().flat_map(|second| second.iter());
     let (tenants, tokens) = tenants(gateway, groups.clone());
-    (overview["causes"], overview["tenants"], overview["tokens"]) = (causes(groups), tenants, tokens.into());
+    (overview["causes"], overview["tenants"], overview["tokens"]) =
+        (causes(groups), tenants, tokens.into());
     overview
 }

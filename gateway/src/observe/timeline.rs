@@ -63,13 +63,18 @@ impl Lane {
     fn sample(&mut self, class: ClassSignals) -> u64 {
         let (now, none) = (class.totals, Totals::default());
         let earlier = self.totals.front().unwrap_or(&none);
-        let [ttft, inter_token] = [(&now.ttft, &earlier.ttft), (&now.inter_token, &earlier.inter_token)]
-            .map(|(now, earlier)| now.since(earlier).quantile(0.95).map(|seconds| seconds as f32));
-        let dispatched = now.dispatched_requests.saturating_sub(self.totals.back().unwrap_or(&none).dispatched_requests);
+        let [ttft, inter_token] =
+            [(&now.ttft, &earlier.ttft), (&now.inter_token, &earlier.inter_token)].map(
+                |(now, earlier)| now.since(earlier).quantile(0.95).map(|seconds| seconds as f32),
+            );
+        let dispatched = now
+            .dispatched_requests
+            .saturating_sub(self.totals.back().unwrap_or(&none).dispatched_requests);
         keep(&mut self.queue_depth, CHARTED, class.queue_depth + class.held);
         keep(&mut self.ttft, CHARTED, ttft);
         keep(&mut self.inter_token, CHARTED, inter_token);
-        let counts = [now.ttft.count(), now.ttft_misses, now.inter_token.count(), now.inter_token_misses];
+        let counts =
+            [now.ttft.count(), now.ttft_misses, now.inter_token.count(), now.inter_token_misses];
         keep(&mut self.counts, TABULATED, counts);
         keep(&mut self.totals, SMOOTHED, now);
         dispatched
@@ -86,7 +91,13 @@ impl Lane {
 }
 
 impl Timeline {
-    fn sample(&mut self, now: Seconds, clock: DateTime<Utc>, pools: Vec<PoolSignals>, mut groups: Vec<Group>) {
+    fn sample(
+        &mut self,
+        now: Seconds,
+        clock: DateTime<Utc>,
+        pools: Vec<PoolSignals>,
+        mut groups: Vec<Group>,
+    ) {
         let (mut before, mut served, mut waiting) = (std::mem::take(&mut self.lanes), 0, 0);
         for pool in pools {
             for class in pool.classes {
@@ -98,14 +109,18 @@ impl Timeline {
             }
         }
         let refusals = |is_dry_run: bool| {
-            let own = groups.iter().filter(|group| group.fate.outcome.is_refusal() && group.fate.is_dry_run == is_dry_run);
+            let own = groups.iter().filter(|group| {
+                group.fate.outcome.is_refusal() && group.fate.is_dry_run == is_dry_run
+            });
             own.map(|group| group.requests).sum::<u64>()
         };
         let span = now - std::mem::replace(&mut self.last, now);
         let rate = |count: u64| (count as f64 / span * 10.0).round() / 10.0;
         // What came in has been sent on, has been refused, or waits.
-        let offered = (served + refusals(false) + waiting).saturating_sub(std::mem::replace(&mut self.waiting, waiting));
-        let [offered, served, refused, would_refuse] = [offered, served, refusals(false), refusals(true)].map(rate);
+        let offered = (served + refusals(false) + waiting)
+            .saturating_sub(std::mem::replace(&mut self.waiting, waiting));
+        let [offered, served, refused, would_refuse] =
+            [offered, served, refusals(false), refusals(true)].map(rate);
         keep(&mut self.traffic, CHARTED, Traffic { offered, served, refused, would_refuse });
         groups.sort_by_key(|group| group.requests);
         for group in groups.iter().filter(|group| group.is_trouble()) {
@@ -141,12 +156,21 @@ mod tests {
         let (mut timeline, clock) = (Timeline::default(), DateTime::UNIX_EPOCH);
         timeline.sample(1.0, clock, pool("a", 10, 30), Vec::new());
         timeline.sample(3.0, clock, pool("a", 40, 0), Vec::new());
-        let rates: Vec<_> = timeline.traffic.iter().map(|point| (point.offered, point.served)).collect();
+        let rates: Vec<_> =
+            timeline.traffic.iter().map(|point| (point.offered, point.served)).collect();
         assert_eq!(rates, [(40.0, 10.0), (0.0, 15.0)]);
         for second in 4..1000 {
-            timeline.sample(second.into(), clock, pool(&second.min(500).to_string(), 0, 0), Vec::new());
+            timeline.sample(
+                second.into(),
+                clock,
+                pool(&second.min(500).to_string(), 0, 0),
+                Vec::new(),
+            );
         }
         let lengths: Vec<_> = timeline.lanes.values().map(|lane| lane.ttft.len()).collect();
-        assert_eq!((timeline.traffic.len(), timeline.seconds.len(), lengths), (CHARTED, TABULATED, vec![CHARTED]));
+        assert_eq!(
+            (timeline.traffic.len(), timeline.seconds.len(), lengths),
+            (CHARTED, TABULATED, vec![CHARTED])
+        );
     }
 }

@@ -3,7 +3,7 @@
 mod backend;
 mod connections;
 mod discovery;
-mod engine_metrics;
+pub mod engine_metrics;
 mod fleet;
 mod health;
 mod probe;

@@ -93,7 +93,8 @@ pub fn run(scenario: &Scenario, policy: Policy, startup: Seconds) -> Outcome {
     let ready = (0..first as usize).map(|engine| (engine, 0.0)).collect();
     let mut pods = Pods { ready, ..Pods::default() };
     let target = TargetRef { api_version: String::new(), kind: String::new(), name: "pool".into() };
-    let (spec, mut scaler, mut hpa) = (Autoscaler::new(target, 1, PEAK), Scaler::default(), Hpa::new(first));
+    let (spec, mut scaler, mut hpa) =
+        (Autoscaler::new(target, 1, PEAK), Scaler::default(), Hpa::new(first));
     let (mut replicas, mut gpu_seconds) = (Vec::new(), 0.0);
     for tick in 1..=(scenario.length / INTERVAL) as u32 {
         let (now, fleet) = (f64::from(tick) * INTERVAL, pods.fleet());
@@ -108,7 +109,8 @@ pub fn run(scenario: &Scenario, policy: Policy, startup: Seconds) -> Outcome {
             }
             Policy::QueueDepth(target) if is_due => {
                 let pools = world.signals().into_iter().flatten().flat_map(|signals| signals.pools);
-                let depth: u64 = pools.flat_map(|pool| pool.classes).map(|class| class.queue_depth).sum();
+                let depth: u64 =
+                    pools.flat_map(|pool| pool.classes).map(|class| class.queue_depth).sum();
                 hpa.by_total(now, fleet.replicas, depth as f64 / target)
             }
             _ => fleet.replicas,
@@ -116,8 +118,10 @@ pub fn run(scenario: &Scenario, policy: Policy, startup: Seconds) -> Outcome {
         pods.scale(&mut world, now, startup, wanted.clamp(1, PEAK) as usize);
     }
     let window = 0.0..scenario.length;
-    let yardstick = Yardstick { ttft: TTFT, inter_token: INTER_TOKEN, profile: ENGINE, engines: 1, window };
+    let yardstick =
+        Yardstick { ttft: TTFT, inter_token: INTER_TOKEN, profile: ENGINE, engines: 1, window };
     let records = world.finish();
-    let attainment = yardstick.summarize(yardstick.cases(&scenario.planned, &records).iter()).success_rate();
+    let attainment =
+        yardstick.summarize(yardstick.cases(&scenario.planned, &records).iter()).success_rate();
     Outcome { policy, attainment, gpu_hours: gpu_seconds / 3600.0, replicas }
 }

@@ -31,9 +31,13 @@ pub struct Results<'a> {
 impl Study {
     /// The ramp is made of the first trace's requests.
     pub fn new(traces: &[Trace], startup: Seconds, is_quick: bool) -> anyhow::Result<Self> {
-        let mut scenarios = traces.par_iter().map(Scenario::recorded).collect::<Result<Vec<_>, _>>()?;
+        let mut scenarios =
+            traces.par_iter().map(Scenario::recorded).collect::<Result<Vec<_>, _>>()?;
         scenarios.extend(traces.first().map(|trace| Scenario::ramp(trace, 3600.0)));
-        let hpas = GPU_USE_TARGETS.map(Policy::GpuUse).into_iter().chain(QUEUE_TARGETS.map(Policy::QueueDepth));
+        let hpas = GPU_USE_TARGETS
+            .map(Policy::GpuUse)
+            .into_iter()
+            .chain(QUEUE_TARGETS.map(Policy::QueueDepth));
         let hpas = hpas.skip(2 * usize::from(is_quick)).step_by(if is_quick { 4 } else { 1 });
         let policies = [Policy::Anteroom, Policy::Fixed].into_iter().chain(hpas).collect();
         Ok(Self { scenarios, policies, startup })
@@ -46,7 +50,8 @@ impl Study {
     /// `done` is called after each run.
     pub fn run(&self, done: impl Fn() + Sync) -> Results<'_> {
         let all = |scenario| {
-            let outcomes = self.policies.par_iter().map(|&policy| fleet::run(scenario, policy, self.startup));
+            let outcomes =
+                self.policies.par_iter().map(|&policy| fleet::run(scenario, policy, self.startup));
             (scenario, outcomes.inspect(|_| done()).collect())
         };
         Results { cases: self.scenarios.iter().map(all).collect() }
@@ -68,12 +73,14 @@ impl Results<'_> {
     /// The comparison, then every run.
     pub fn tables(&self) -> String {
         let percent = |run: &Outcome| format!("{:.2}%", run.attainment * 100.0);
-        let header = ["Traffic", "Policy", "Met the objectives", "GPU-hours", "Of the fixed fleet's"];
+        let header =
+            ["Traffic", "Policy", "Met the objectives", "GPU-hours", "Of the fixed fleet's"];
         let mut summary = vec![header.map(str::to_owned).to_vec()];
         for (scenario, outcomes) in &self.cases {
             summary.extend(outcomes[..2].iter().chain(rivals(outcomes)).map(|run| {
                 let part = run.gpu_hours / outcomes[1].gpu_hours;
-                let (hours, part) = (format!("{:.2}", run.gpu_hours), format!("{:.0}%", part * 100.0));
+                let (hours, part) =
+                    (format!("{:.2}", run.gpu_hours), format!("{:.0}%", part * 100.0));
                 vec![scenario.name.clone(), run.policy.to_string(), percent(run), hours, part]
             }));
         }
@@ -90,7 +97,10 @@ impl Results<'_> {
     /// Replicas on the ramp.
     pub fn plot(&self) -> String {
         let series = |name: String, values: &mut dyn Iterator<Item = f64>| {
-            let points = values.zip(0..).step_by(20).map(|(value, second)| (f64::from(second) / 60.0, value));
+            let points = values
+                .zip(0..)
+                .step_by(20)
+                .map(|(value, second)| (f64::from(second) / 60.0, value));
             Series { name, points: points.collect() }
         };
         let mut lines = Vec::new();
@@ -114,7 +124,12 @@ mod tests {
         let ramp = Scenario::ramp(&Kind::Code.generate(1), 900.0);
         let [ours, fixed, hpa] = [Policy::Anteroom, Policy::Fixed, Policy::GpuUse(0.7)]
             .map(|policy| fleet::run(&ramp, policy, 25.0));
-        assert!(ours.attainment > fixed.attainment - 0.03, "{} {}", ours.attainment, fixed.attainment);
+        assert!(
+            ours.attainment > fixed.attainment - 0.03,
+            "{} {}",
+            ours.attainment,
+            fixed.attainment
+        );
         assert!(ours.gpu_hours < 0.85 * fixed.gpu_hours, "{}", ours.gpu_hours);
         assert!(ours.gpu_hours < hpa.gpu_hours, "{} {}", ours.gpu_hours, hpa.gpu_hours);
     }

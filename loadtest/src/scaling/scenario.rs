@@ -30,12 +30,18 @@ fn capacity(trace: &Trace) -> f64 {
     Trial::steady(trace, vec![ENGINE], 2.0, 30.0..330.0).goodput(&effort)
 }
 
-fn need(requests: impl Iterator<Item = (Seconds, u32, u32)>, length: Seconds, capacity: f64) -> Vec<f64> {
+fn need(
+    requests: impl Iterator<Item = (Seconds, u32, u32)>,
+    length: Seconds,
+    capacity: f64,
+) -> Vec<f64> {
     let mut work = vec![0.0; (length.ceil() as usize).max(MINUTE)];
     for (at, prompt, output) in requests {
         work.get_mut(at as usize).into_iter().for_each(|sum| *sum += ENGINE.work(prompt, output));
     }
-    work.windows(MINUTE).map(|minute| minute.iter().sum::<f64>() / MINUTE as f64 / capacity).collect()
+    work.windows(MINUTE)
+        .map(|minute| minute.iter().sum::<f64>() / MINUTE as f64 / capacity)
+        .collect()
 }
 
 impl Scenario {
@@ -64,7 +70,8 @@ impl Scenario {
         }
         scaled.sort_by(|a, b| a.at.total_cmp(&b.at));
         let scaled = Trace { name: trace.name.clone(), rows: scaled };
-        let planned = Schedule::new(1).add(&scaled, Timing::Recorded(1.0), 0.0..length, &[1.0]).build();
+        let planned =
+            Schedule::new(1).add(&scaled, Timing::Recorded(1.0), 0.0..length, &[1.0]).build();
         Ok(Self::new(scaled.name, length, planned, capacity))
     }
 
@@ -73,7 +80,8 @@ impl Scenario {
     pub fn ramp(trace: &Trace, each_way: Seconds) -> Self {
         let capacity = capacity(trace);
         let top = f64::from(PEAK) * capacity * trace.capacity(&ENGINE);
-        let steps = (0..(2.0 * each_way / RAMP_STEP) as u32).map(|step| f64::from(step) * RAMP_STEP);
+        let steps =
+            (0..(2.0 * each_way / RAMP_STEP) as u32).map(|step| f64::from(step) * RAMP_STEP);
         let schedule = steps.fold(Schedule::new(1), |schedule, at| {
             let height = 1.0 - ((at + RAMP_STEP / 2.0) / each_way - 1.0).abs();
             let rate = top * (RAMP_FLOOR + (1.0 - RAMP_FLOOR) * height);

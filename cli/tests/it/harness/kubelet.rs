@@ -31,7 +31,10 @@ struct Running {
 
 /// What a process logged when it began to listen.
 fn ready_line(log: &Lines) -> Option<Value> {
-    log.all().iter().find(|line| line.contains(r#""message":"ready""#)).map(|line| line.parse().unwrap())
+    log.all()
+        .iter()
+        .find(|line| line.contains(r#""message":"ready""#))
+        .map(|line| line.parse().unwrap())
 }
 
 fn text(value: &Value) -> &str {
@@ -44,7 +47,8 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 
 async fn project(api: &Api, base: &str, source: &Value, folder: &Path, address: &str) {
     let (kind, source) = source.as_object().unwrap().iter().next().unwrap();
-    let object = api.get(&format!("{base}/{}s/{}", kind.to_lowercase(), text(&source["name"]))).await;
+    let object =
+        api.get(&format!("{base}/{}s/{}", kind.to_lowercase(), text(&source["name"]))).await;
     for (key, value) in object["data"].as_object().unwrap() {
         let content = match kind.as_str() {
             "secret" => BASE64_STANDARD.decode(text(value)).unwrap(),
@@ -65,14 +69,17 @@ async fn start(api: &Api, pod: &Value, address: String, engine: &str) -> Running
         for source in items(&pod["spec"]["volumes"][0]["projected"]["sources"]) {
             project(api, &base, source, files.path(), &address).await;
         }
-        let path = format!("{base}/serviceaccounts/{}/token", text(&pod["spec"]["serviceAccountName"]));
+        let path =
+            format!("{base}/serviceaccounts/{}/token", text(&pod["spec"]["serviceAccountName"]));
         let token = api.call("POST", &path, &json!({"spec": {}})).await;
         let kubeconfig = files.path().join("kubeconfig");
         std::fs::write(&kubeconfig, api.kubeconfig(text(&token["status"]["token"]))).unwrap();
         let mount = text(&container["volumeMounts"][0]["mountPath"]);
         let local = |arg: &Value| match text(arg) {
             // A certificate names the address that is listened on, and replicas share one.
-            arg if arg.starts_with("--webhook-listen=") => "--webhook-listen=127.0.0.1:0".to_owned(),
+            arg if arg.starts_with("--webhook-listen=") => {
+                "--webhook-listen=127.0.0.1:0".to_owned()
+            }
             arg => arg.replace("0.0.0.0", &address).replace(mount, files.path().to_str().unwrap()),
         };
         command.args(items(&container["args"]).map(local)).env("KUBECONFIG", kubeconfig);
@@ -81,7 +88,15 @@ async fn start(api: &Api, pod: &Value, address: String, engine: &str) -> Running
         command.args(["mock", "--listen", &listen]).args(engine.split(' '));
     }
     let (process, began) = (Process::start(&mut command), Instant::now());
-    Running { process, address, began, is_ready: None, deleted: None, is_signalled: false, _files: files }
+    Running {
+        process,
+        address,
+        began,
+        is_ready: None,
+        deleted: None,
+        is_signalled: false,
+        _files: files,
+    }
 }
 
 impl Running {
@@ -113,7 +128,8 @@ async fn run(api: Api, pods: Arc<Mutex<BTreeMap<String, Running>>>, engine: Stri
     loop {
         pause(300).await;
         for pod in api.list("/api/v1/pods?fieldSelector=spec.nodeName!=").await {
-            let (name, namespace) = (text(&pod["metadata"]["name"]), text(&pod["metadata"]["namespace"]));
+            let (name, namespace) =
+                (text(&pod["metadata"]["name"]), text(&pod["metadata"]["namespace"]));
             let path = format!("/api/v1/namespaces/{namespace}/pods/{name}");
             if !pods.lock().unwrap().contains_key(name) {
                 let address = format!("127.0.1.{}", pods.lock().unwrap().len() + 1);
@@ -135,7 +151,8 @@ async fn run(api: Api, pods: Arc<Mutex<BTreeMap<String, Running>>>, engine: Stri
                 (own.is_ready.replace(is_ready) != Some(is_ready)).then(|| own.address.clone())
             });
             if let Some(ip) = changed {
-                let ready = json!({"type": "Ready", "status": if is_ready { "True" } else { "False" }});
+                let ready =
+                    json!({"type": "Ready", "status": if is_ready { "True" } else { "False" }});
                 let status = json!({"phase": "Running", "podIP": ip, "podIPs": [{"ip": ip}], "conditions": [ready]});
                 api.call("PATCH", &format!("{path}/status"), &json!({"status": status})).await;
             }
@@ -161,7 +178,12 @@ impl Kubelet {
     pub fn started(&self, prefix: &str) -> Vec<Started> {
         let pods = self.pods.lock().unwrap();
         let own = pods.iter().filter(|(name, _)| name.starts_with(prefix));
-        own.map(|(name, own)| Started { name: name.clone(), address: own.address.clone(), log: own.process.stderr.clone() }).collect()
+        own.map(|(name, own)| Started {
+            name: name.clone(),
+            address: own.address.clone(),
+            log: own.process.stderr.clone(),
+        })
+        .collect()
     }
 
     /// It is not started again.
@@ -176,7 +198,10 @@ impl Kubelet {
             let Some(pods) = pods.upgrade() else { return Vec::new() };
             let pods = pods.lock().unwrap();
             let own = pods.iter().filter(|(name, _)| name.contains("controller"));
-            own.filter_map(|(_, own)| Some(text(&ready_line(&own.process.stderr)?["listen"]).to_owned())).collect()
+            own.filter_map(|(_, own)| {
+                Some(text(&ready_line(&own.process.stderr)?["listen"]).to_owned())
+            })
+            .collect()
         }
     }
 }

@@ -23,7 +23,12 @@ fn program(name: &str, flags: &str) -> Command {
 /// helm on the chart, with values from standard input.
 pub fn helm(verb: &str) -> Command {
     let mut command = Command::new(rig("helm/bin/helm"));
-    command.args([verb, "anteroom"]).arg(repository("deploy/chart")).args(["--namespace", "anteroom", "--values", "-"]);
+    command.args([verb, "anteroom"]).arg(repository("deploy/chart")).args([
+        "--namespace",
+        "anteroom",
+        "--values",
+        "-",
+    ]);
     command
 }
 
@@ -47,7 +52,8 @@ impl Api {
     }
 
     pub async fn call(&self, method: &str, path: &str, body: &Value) -> Value {
-        let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+        let kind =
+            if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
         let request = self.http.request(method.parse().unwrap(), format!("{}{path}", self.url));
         let request = request.bearer_auth("sesame").header("content-type", kind).json(body);
         request.send().await.unwrap().json().await.unwrap()
@@ -78,7 +84,8 @@ pub fn definition(group: &str, version: &str, kind: &str) -> Value {
 /// The reason of an object's condition, if it has this status.
 pub fn condition<'a>(object: &'a Value, kind: &str, status: &str) -> Option<&'a str> {
     let mut all = object["status"]["conditions"].as_array()?.iter();
-    all.find(|condition| condition["type"] == kind && condition["status"] == status)?["reason"].as_str()
+    all.find(|condition| condition["type"] == kind && condition["status"] == status)?["reason"]
+        .as_str()
 }
 
 impl Cluster {
@@ -151,7 +158,10 @@ impl Cluster {
     /// All that it printed, as an error if it failed.
     pub fn kubectl(&self, words: &str, input: impl ToString) -> Result<String, String> {
         let mut command = program("kubectl", words);
-        finish(command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", self.folder.path()), input)
+        finish(
+            command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", self.folder.path()),
+            input,
+        )
     }
 
     pub fn apply(&self, objects: impl ToString) {
@@ -159,13 +169,18 @@ impl Cluster {
     }
 
     pub fn patch(&self, object: &str, patch: Value) {
-        self.kubectl(&format!("patch {object} --type merge --patch-file /dev/stdin"), patch).unwrap();
+        self.kubectl(&format!("patch {object} --type merge --patch-file /dev/stdin"), patch)
+            .unwrap();
     }
 
     /// Installs the chart as `anteroom`, with these values.
     pub fn install(&self, values: &Value) {
         let mut command = helm("install");
-        finish(command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", self.folder.path()), values).unwrap();
+        finish(
+            command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", self.folder.path()),
+            values,
+        )
+        .unwrap();
     }
 
     pub async fn node(&self, name: &str, labels: Value, resources: Value) {

@@ -1,6 +1,7 @@
 //! Starting processes, and waiting for things to come true.
 
 mod backend;
+mod browser;
 mod gateway;
 mod kubelet;
 mod kubernetes;
@@ -14,6 +15,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub use backend::*;
+pub use browser::*;
 pub use gateway::*;
 pub use kubelet::*;
 pub use kubernetes::*;
@@ -33,7 +35,11 @@ pub async fn eventually<T>(what: &str, check: impl AsyncFnMut() -> Option<T>) ->
     within(PATIENCE, what, check).await
 }
 
-pub async fn within<T>(patience: Duration, what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+pub async fn within<T>(
+    patience: Duration,
+    what: &str,
+    mut check: impl AsyncFnMut() -> Option<T>,
+) -> T {
     let start = Instant::now();
     loop {
         if let Some(found) = check().await {
@@ -181,6 +187,11 @@ pub fn certificate(folder: &std::path::Path) -> (std::path::PathBuf, std::path::
     (cert, key)
 }
 
+/// A client that uses no proxy.
+pub fn direct() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().build().unwrap()
+}
+
 /// A client that trusts only this certificate.
 pub fn trusting(cert: &std::path::Path) -> reqwest::ClientBuilder {
     reqwest::Client::builder()
@@ -204,7 +215,12 @@ pub fn rig(path: &str) -> std::path::PathBuf {
 
 /// Runs a command to its end. Returns all that it printed, as an error if it failed.
 pub fn finish(command: &mut Command, input: impl ToString) -> Result<String, String> {
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     // It may end without reading.
     let _ = child.stdin.take().unwrap().write_all(input.to_string().as_bytes());
     let output = child.wait_with_output().unwrap();
@@ -214,5 +230,9 @@ pub fn finish(command: &mut Command, input: impl ToString) -> Result<String, Str
 
 /// The documents of a YAML text.
 pub fn objects(text: &str) -> Vec<Value> {
-    anteroom_config::yaml::documents(text).unwrap().iter().map(|document| document.to_json()).collect()
+    anteroom_config::yaml::documents(text)
+        .unwrap()
+        .iter()
+        .map(|document| document.to_json())
+        .collect()
 }

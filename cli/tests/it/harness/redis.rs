@@ -20,8 +20,7 @@ impl Redis {
 
     /// `PORT` in the settings stands for its port.
     pub async fn with(program: &std::path::Path, settings: &str, flags: &[&str]) -> Self {
-        let (folder, port) =
-            (tempfile::tempdir().unwrap(), free_address().rsplit(':').next().unwrap().to_owned());
+        let (folder, port) = (tempfile::tempdir().unwrap(), free_port().to_string());
         let settings =
             format!("bind 127.0.0.1\nport PORT\nsave \"\"\n{settings}\n").replace("PORT", &port);
         let settings = if flags.contains(&"--sentinel") {

@@ -16,7 +16,8 @@ pub struct Scripted {
 impl Scripted {
     pub async fn start(demand: Option<f64>) -> Self {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (url, demand) = (format!("http://{}", listener.local_addr().unwrap()), Arc::new(Mutex::new(demand)));
+        let (url, demand) =
+            (format!("http://{}", listener.local_addr().unwrap()), Arc::new(Mutex::new(demand)));
         let (began, counted) = (Instant::now(), Arc::new(Mutex::new((0.0, 0.0))));
         let (instance, own) = (url.clone(), demand.clone());
         let answer = async move || {
@@ -24,9 +25,19 @@ impl Scripted {
             let (uptime, mut counted) = (began.elapsed().as_secs_f64(), counted.lock().unwrap());
             *counted = (uptime, counted.1 + (uptime - counted.0) * demand * EACH);
             let (mut class, total) = (ClassSignals::default(), counted.1);
-            (class.totals.offered_requests, class.totals.refused_requests, class.totals.offered_work) = (total as u64, total as u64, total);
+            (
+                class.totals.offered_requests,
+                class.totals.refused_requests,
+                class.totals.offered_work,
+            ) = (total as u64, total as u64, total);
             let (classes, backends) = (vec![class], vec![BackendSignals::default()]);
-            let pool = PoolSignals { name: "p".into(), capacity: Some(EACH), classes, backends, ..PoolSignals::default() };
+            let pool = PoolSignals {
+                name: "p".into(),
+                capacity: Some(EACH),
+                classes,
+                backends,
+                ..PoolSignals::default()
+            };
             axum::Json(Signals { instance, uptime, pools: vec![pool] })
         };
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());

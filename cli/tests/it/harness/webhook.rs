@@ -42,7 +42,9 @@ pub async fn balance(listener: TcpListener, replicas: impl Fn() -> Vec<String>) 
     for turn in 0.. {
         let (mut client, _) = listener.accept().await.unwrap();
         let replicas = replicas();
-        for replica in replicas.iter().cycle().skip(turn % replicas.len().max(1)).take(replicas.len()) {
+        for replica in
+            replicas.iter().cycle().skip(turn % replicas.len().max(1)).take(replicas.len())
+        {
             if let Ok(mut server) = TcpStream::connect(replica).await {
                 [&client, &server].iter().for_each(|stream| stream.set_nodelay(true).unwrap());
                 tokio::spawn(async move {
@@ -74,7 +76,9 @@ impl Webhook {
             _ = cluster.kubectl(&format!("create priorityclass {class}"), "").unwrap()
         });
         let service = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let rendered = finish(helm("template").args(["--show-only", "templates/webhooks.yaml"]), "{}").unwrap();
+        let rendered =
+            finish(helm("template").args(["--show-only", "templates/webhooks.yaml"]), "{}")
+                .unwrap();
         for mut object in objects(&rendered) {
             let url = format!(
                 "https://{}{}",
@@ -94,13 +98,8 @@ impl Webhook {
             controllers.push(process);
         }
         tokio::spawn(balance(service, move || addresses.clone()));
-        let this = Self {
-            _scheduler: cluster.scheduler(),
-            cluster,
-            controllers,
-            admin,
-            pods: 0.into(),
-        };
+        let this =
+            Self { _scheduler: cluster.scheduler(), cluster, controllers, admin, pods: 0.into() };
         eventually("the webhook to be trusted", async || {
             this.trial("a", gpu_pod(0, json!({}))).await.ok()
         })
@@ -130,7 +129,7 @@ impl Webhook {
     }
 
     pub async fn admin(&self, path: &str) -> reqwest::Response {
-        let http = reqwest::Client::builder().no_proxy().build().unwrap();
+        let http = direct();
         http.get(format!("{}{path}", self.admin)).bearer_auth("sesame").send().await.unwrap()
     }
 
@@ -177,6 +176,29 @@ impl Webhook {
 
     pub async fn lands_on(&self, namespace: &str, pod: Value) -> Value {
         self.bound(namespace, pod).await["spec"]["nodeName"].take()
+    }
+
+    /// Gives it something of everything to show: a node, a denial that quotes `label`, and an
+    /// autoscaler at its quota. That lasts while the result is held.
+    pub async fn make_busy(&self, label: &str) -> (Process, Scripted) {
+        let (manager, signals) =
+            (self.cluster.controller_manager(), Scripted::start(Some(50.0)).await);
+        let product =
+            json!({"nvidia.com/gpu.product": "NVIDIA-H100", "nvidia.com/gpu.memory": "81559"});
+        self.cluster.node("n", product, json!({"nvidia.com/gpu": 8})).await;
+        let llama = json!({"parameters": 8, "layers": 32, "hiddenSize": 4096, "heads": 32, "contextLength": 8192});
+        let policy = json!({
+            "maxGpusPerPod": 2, "requiredLabels": [{"key": "team", "allowed": ["x", label]}], "models": {"llama": llama},
+            "namespaces": {"a": {"gpuQuota": 3, "monthlyBudget": 5000}}, "budget": {"pricePerGpuHour": 100},
+        });
+        self.policy(policy).await;
+        self.create("b", gpu_pod(4, json!({"metadata": {"labels": {"model": "llama"}}})))
+            .await
+            .unwrap_err();
+        let pod = gpu_pod(1, json!({"metadata": {"labels": {"team": "x"}}}));
+        self.cluster.apply(merged(deployment(pod), json!({"metadata": {"namespace": "a"}})));
+        self.cluster.apply(signals.autoscaler("a", json!({})));
+        (manager, signals)
     }
 
     pub async fn delete_pods(&self) {

@@ -1,0 +1,82 @@
+//! A gateway with many keys and backends, and the things that go on around it.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use futures_util::future::join_all;
+
+use crate::harness::*;
+use crate::stub;
+
+const ENGINE: [&str; 4] = ["--max-num-seqs", "4", "--step-ms", "200"];
+pub const OUTPUT_TOKENS: u32 = 5;
+/// Requests a second: 4 at a time, each of 5 steps.
+pub const CAPACITY_EACH: f64 = 4.0;
+const KEYS_EACH: usize = 10;
+/// The chart's limit, in KiB.
+const MEMORY_CAP: u32 = 2 << 20;
+
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub keys: usize,
+    pub backends: usize,
+    pub waiting: usize,
+}
+
+pub struct Site {
+    pub gateway: Gateway,
+    pub log: PathBuf,
+    config: Value,
+    backends: Vec<(Process, String)>,
+    _folder: tempfile::TempDir,
+}
+
+impl Site {
+    pub async fn start(size: Size) -> Self {
+        let backends = join_all((0..size.backends).map(|_| mock(&ENGINE))).await;
+        let tenant = |tenant: usize| {
+            let keys: Vec<_> =
+                (0..KEYS_EACH).map(|own| key(&(tenant * KEYS_EACH + own).to_string())).collect();
+            let limits = json!({"requests_per_minute": 6000, "tokens_per_minute": 100_000_000});
+            json!({"name": tenant.to_string(), "class": "interactive", "limits": limits, "keys": keys})
+        };
+        let urls: Vec<_> = backends.iter().map(|backend| &backend.1).collect();
+        let endless = format!("http://{}", stub::start().await);
+        let patch = json!({
+            "http": {"body_timeout": "3s", "write_timeout": "3s"},
+            "classes": [
+                {"name": "interactive", "queue_timeout": "5s"},
+                {"name": "batch", "queue_timeout": "40s", "best_effort": true},
+            ],
+            "pools": [
+                {"name": "p", "models": ["m"], "backends": urls, "max_queue": size.waiting, "objectives": {"ttft": "5s", "inter_token": "1s"}},
+                {"name": "endless", "models": ["endless"], "backends": [endless], "max_concurrency_per_backend": 100},
+            ],
+            "tenants": (0..size.keys / KEYS_EACH).map(tenant).collect::<Value>(),
+        });
+        let (config, folder) = (config("", patch), tempfile::tempdir().unwrap());
+        let log = folder.path().join("access.log");
+        let mut command = Command::new("sh");
+        command.args(["-c", &format!("ulimit -d {MEMORY_CAP} && exec \"$@\" >\"$0\"")]).arg(&log);
+        let gateway =
+            Gateway::start_with(&config, command.args([env!("CARGO_BIN_EXE_anteroom"), "serve"]))
+                .await;
+        Self { gateway, log, config, backends, _folder: folder }
+    }
+
+    /// In every turn it kills a backend and starts it again. In every sixth it also renames a tenant.
+    pub async fn disturb(&mut self, turn: usize) {
+        let (process, url) = self.backends.remove(0);
+        drop(process);
+        pause(2000).await;
+        self.backends.push(
+            mock(&[&ENGINE[..], &["--listen", url.trim_start_matches("http://")]].concat()).await,
+        );
+        if turn % 6 == 5 {
+            self.config["tenants"][1]["name"] = json!(format!("renamed {turn}"));
+            let next = self.gateway.file.with_extension("next");
+            std::fs::write(&next, self.config.to_string()).unwrap();
+            std::fs::rename(next, &self.gateway.file).unwrap();
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! libFuzzer on the parser that `PARSER` names. `scripts/fuzz` builds and runs it.
+#![no_main]
+
+use std::sync::LazyLock;
+
+static CHECK: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("PARSER").as_deref() {
+    Ok("request") => anteroom_gateway::fuzz::request,
+    Ok("stream") => anteroom_gateway::fuzz::stream,
+    Ok("metrics") => anteroom_gateway::fuzz::metrics,
+    Ok("arguments") => anteroom_controller::fuzz::arguments,
+    _ => panic!("set PARSER to request, stream, metrics or arguments"),
+});
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| CHECK(input));

@@ -1,0 +1,92 @@
+//! The dashboards in a real browser.
+
+use crate::harness::*;
+
+const MARKUP: &str = "<img src=x onerror=alert(1)>`&amp;";
+
+#[tokio::test]
+#[ignore = "needs Chromium: make e2e"]
+async fn the_demo_s_first_minute_shows_a_flood_shed_and_the_objectives_kept() {
+    let demo = Process::start(&mut anteroom(&[
+        "demo",
+        "--port",
+        "0",
+        "--admin-port",
+        "0",
+        "--duration",
+        "3m",
+    ]));
+    let line = demo.stdout.containing("Dashboard").await;
+    let browser = Browser::open(line.rsplit(' ').next().unwrap()).await;
+    browser.shows("Who is being refused", &["Nobody."]).await;
+    browser.shows("Who is being refused", &["backfill", "batch", "gives way"]).await;
+    pause(15_000).await;
+    browser.inspect("demo").await;
+    let met = browser.shows("Within objectives", &["%"]).await;
+    assert!(
+        met.lines().find_map(|line| line.strip_suffix('%')?.parse::<f64>().ok()) >= Some(90.0),
+        "{met}"
+    );
+    assert!(!browser.shows("Who is being refused", &[]).await.contains("interactive"));
+    browser.shows("Tenants", &["chat", "search", "backfill"]).await;
+    browser.shows("Backends", &["up", "work/s"]).await;
+    browser.shows("Time to first token", &["interactive", "objective 3 s"]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium: make e2e"]
+async fn the_gateway_s_page_takes_a_token_and_shows_names_as_text() {
+    let mut backend = Backend::start().await;
+    let pool = |name: &str, model: &str| json!({"name": name, "models": [model], "backends": [backend.url]});
+    let tenant = json!({"name": format!("{MARKUP}{}", "w".repeat(60)), "limits": {"requests_per_minute": 1}});
+    let pools = [pool("p", "m"), pool(&format!("q/?#%{MARKUP}"), "other")];
+    let patch = json!({"mode": "dry-run", "admin": {"token": {"env": "ADMIN"}}, "tenants": tenant, "pools": pools});
+    let gateway = Gateway::start(&config(&backend.url, patch)).await;
+    let browser = Browser::open(&format!("http://{}/", gateway.admin)).await;
+    browser.shows("", &["Admin token"]).await;
+    browser.type_into("#token", "sésame…\n").await;
+    browser.shows("", &["That token was refused."]).await;
+    browser.type_into("#token", "sesame\n").await;
+
+    for _ in 0..3 {
+        gateway.round_trip(&mut backend, "a").await;
+    }
+    refusal(gateway.post("stolen", CHAT, &chat())).await;
+    browser
+        .shows(
+            "Who would be refused",
+            &[MARKUP, "rate_limit_requests", "requests_per_minute", "invalid_api_key"],
+        )
+        .await;
+    browser.shows("Tenants", &[MARKUP, " of 1"]).await;
+    browser.type_into("select", "q").await;
+    browser.shows("Backends", &[MARKUP]).await;
+    browser.inspect("dry-run").await;
+    assert_eq!(browser.evaluate("document.images.length").await, 0);
+    let page = browser.shows("", &["Dry run"]).await;
+    assert!(!page.contains("sk-") && !page.contains("private prompt"), "{page}");
+
+    drop(gateway);
+    browser.shows("", &["Not live"]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Chromium and a Kubernetes control plane: make e2e"]
+async fn the_controller_s_page_says_who_was_denied_and_what_holds_scaling_back() {
+    let token = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&token, "sesame\n").unwrap();
+    let webhook = Webhook::start(1, &["--admin-token-file", token.path().to_str().unwrap()]).await;
+    let browser = Browser::open(&webhook.admin).await;
+    browser.shows("", &["Admin token"]).await;
+    browser.type_into("#token", "sesame\n").await;
+    browser.shows("", &["There is no GpuPolicy", "No node offers a GPU."]).await;
+
+    let _busy = webhook.make_busy(MARKUP).await;
+    browser.shows("Recent denials", &["admin", "Pod b/pod-", "denied", "gpusPerPod", MARKUP]).await;
+    browser.shows("Denials by model", &["llama", "gpusPerPod"]).await;
+    browser.shows("Autoscalers", &["a/x", "Quota", "1 → 3"]).await;
+    browser.shows("Namespaces", &["3 of 3", "of 5K"]).await;
+    browser.shows("Nodes", &["NVIDIA-H100", "3 of 8", "GiB"]).await;
+    browser.inspect("controller").await;
+    assert_eq!(browser.evaluate("document.images.length").await, 0);
+}
