@@ -19,6 +19,8 @@ const SHARED_WINDOW: Seconds = 2.0;
 /// Replies that are not streamed overlap, so they share one measurement's weight per window,
 /// and this soon after one another they are not measured at all.
 const LEAST_GAP: Seconds = 0.005;
+/// A window that takes this many times as long as modelled is not waited out.
+const FAR_OFF: f64 = 2.0;
 
 /// Chunks of one stream this close together were held up on the way.
 const BACK_TO_BACK: Seconds = 0.002;
@@ -272,6 +274,8 @@ impl Engine {
             self.start_decoding(id);
             if alone {
                 self.measure(now, true);
+            } else {
+                self.measure_if_far_off();
             }
         } else {
             // Each stream reports the pace since it was last heard. Only the part of that time
@@ -311,6 +315,19 @@ impl Engine {
         if long_enough && (quiet || negligible()) {
             self.model.learn(now, work, took, (took / window).min(1.0));
             self.window = Some((now, self.totals));
+        }
+    }
+
+    /// An engine whose prefill is far slower than believed is sent so much that it is never quiet.
+    /// A first token is a rough end for a window, but good enough for so large a miss.
+    fn measure_if_far_off(&mut self) {
+        let Some((start, mark)) = self.window else { return };
+        let (took, work) = (self.now - start, self.totals - mark);
+        let modelled = self.model.time(work) + self.step_time(self.all_decoding());
+        let is_mostly_done = self.pending_prefill.fresh <= work.fresh / 4.0;
+        if is_mostly_done && took >= WINDOW.max(FAR_OFF * modelled) {
+            self.model.learn(self.now, work, took, 1.0);
+            self.window = Some((self.now, self.totals));
         }
     }
 

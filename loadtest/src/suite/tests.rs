@@ -63,3 +63,14 @@ fn an_engine_s_hidden_limits_are_found_with_or_without_its_metrics() {
         );
     }
 }
+
+#[test]
+fn a_flood_on_a_new_engine_with_very_slow_prefill_is_paced_from_the_start() {
+    let (trace, engine) =
+        (Kind::Tiny.generate(1), Profile { step_ms: 20.0, prefill_us: 2000.0, ..ENGINE });
+    for load in [8.0, 30.0] {
+        let trial = Trial::steady(&trace, vec![engine], load, 0.0..30.0);
+        let [attainment] = trial.figures(&Effort::quick(), [Summary::attainment]);
+        assert!(attainment > 0.9, "{attainment} at {load}");
+    }
+}
