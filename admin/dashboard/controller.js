@@ -14,7 +14,7 @@ import { keepShowing, read } from "./poll.js";
  * @typedef {{model: string | null, name: string | null, dryRun: boolean, violations: Violation[]}
  *   & Record<"time" | "result" | "user" | "kind" | "namespace", string>} Denial
  * @typedef {Record<"type" | "status" | "reason" | "message", string>} Condition
- * @typedef {{from: number, to: number} & Record<"time" | "reason" | "message", string>} Decision
+ * @typedef {Record<"time" | "message", string>} Decision
  * @typedef {{readyReplicas?: number, recommendedReplicas?: number, conditions?: Condition[], decisions?: Decision[]}} Status
  * @typedef {{namespace: string, name: string, spec: {maxReplicas: number}, status: Status | null}} Autoscaler
  */
@@ -84,8 +84,8 @@ function scaling(autoscalers) {
     if (lines.length > 0) return make("div", "", ...lines);
     return autoscaler.status == null ? "Not read yet" : make("span", "good", "Active");
   };
-  const decision = (/** @type {Decision} */ { time, from, to, message }) =>
-    make("p", "", make("span", "quiet", clock(time)), " ", make("strong", "", `${from} → ${to}`), " ", message);
+  const decision = (/** @type {Decision} */ { time, message }) =>
+    make("p", "", make("span", "quiet", clock(time)), " ", message);
   const worstFirst = autoscalers.toSorted((a, b) => troubles(b).length - troubles(a).length);
   const rows = table(worstFirst.slice(0, MAX_ROWS), "There is no `InferenceAutoscaler`.", [
     ["Name", ({ namespace, name }) => `${namespace}/${name}`, "name"],
@@ -147,7 +147,7 @@ keepShowing("controller", 2000, async () => {
       [modes.length === 0, "warn", "There is no `GpuPolicy`, so every pod is admitted."],
       [onlyRecords, "warn", "No policy has `mode: Enforce`. Only rules and namespaces that set it refuse a pod."],
     ]),
-    tile("GPUs", amount(gpus), `on ${inventory.nodes.length} nodes`),
+    tile("GPUs", amount(gpus), `nodes: ${inventory.nodes.length}`),
     tile(
       "Held by pods",
       amount(held),

@@ -100,7 +100,7 @@ function causes({ causes, pool, dry_run }) {
 function poolChoice({ pools, pool }) {
   if (pools.length < 2) return make("div", "");
   const menu = document.createElement("select");
-  menu.append(...pools.map((name) => new Option(name, name, name === pool?.name)));
+  menu.append(...pools.map((name) => new Option(name, name, name === pool?.name, name === pool?.name)));
   menu.onchange = () => {
     chosenPool = menu.value;
   };
@@ -141,7 +141,7 @@ function backends({ pool }) {
   const load = (/** @type {Backend} */ { in_flight, concurrency_limit: limit }) =>
     limit == null
       ? amount(in_flight)
-      : gauge(in_flight / limit, `${amount(in_flight)} of ${amount(Math.round(limit))}`);
+      : gauge(in_flight / limit, `${amount(in_flight)} (full at about ${amount(Math.round(limit))})`);
   const rows = table(pool?.backends ?? [], "None has been found.", [
     ["Backend", (backend) => backend.name],
     ["Health", ({ health }) => make("span", health === "up" ? "good" : "bad", health), "brief"],

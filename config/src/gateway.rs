@@ -18,7 +18,7 @@ pub struct Config {
     pub listen: SocketAddr,
     /// Serves clients over TLS. Certificates reload; turning it on or off needs a restart.
     pub tls: Option<Tls>,
-    /// The port for health, metrics and signals.
+    /// The port for health, metrics, signals and the dashboard.
     #[serde(default)]
     pub admin: Admin,
     /// In `dry-run`, limits and queueing only record what they would have done.

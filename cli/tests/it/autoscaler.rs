@@ -60,6 +60,12 @@ async fn autoscalers_stop_at_what_would_be_admitted_and_would_fit() {
     assert_eq!((rig.replicas("a").await + rig.replicas("b").await, rig.pending().await), (8, 0));
     assert!(!cluster.kubectl("get events -A", "").unwrap().contains("FailedScheduling"));
 
+    // A rollout's new pods wait for GPUs, which is no reason to shrink.
+    cluster.kubectl("rollout restart deployment x -n a", "").unwrap();
+    eventually("a new pod to wait", async || (rig.pending().await > 0).then_some(())).await;
+    pause(3000).await;
+    assert_eq!(rig.replicas("a").await + rig.replicas("b").await, 8);
+
     // K9
     let before = rig.replicas("a").await;
     gateway.set(None);

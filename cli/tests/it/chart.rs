@@ -132,7 +132,6 @@ async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
         eventually("its report", async || load.stdout.all().concat().parse().ok()).await;
     let (web, jobs) = (&report["runs"][0]["tenants"][0], &report["runs"][0]["tenants"][1]);
     let count = |figure: &Value| figure.as_f64().unwrap_or(0.0);
-    println!("{web}\n{jobs}");
     assert!(count(&web["met_objectives"]) >= 0.9 * count(&web["requests"]), "{web}");
     assert!(count(&jobs["refused"]["overloaded"]) > 0.2 * count(&jobs["requests"]), "{jobs}");
     assert_eq!(

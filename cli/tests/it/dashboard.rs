@@ -61,6 +61,7 @@ async fn the_gateway_s_page_takes_a_token_and_shows_names_as_text() {
     browser.shows("Tenants", &[MARKUP, " of 1"]).await;
     browser.type_into("select", "q").await;
     browser.shows("Backends", &[MARKUP]).await;
+    assert_eq!(browser.evaluate("document.querySelector('select').selectedIndex").await, 1);
     browser.inspect("dry-run").await;
     assert_eq!(browser.evaluate("document.images.length").await, 0);
     let page = browser.shows("", &["Dry run"]).await;
@@ -84,7 +85,7 @@ async fn the_controller_s_page_says_who_was_denied_and_what_holds_scaling_back()
     let _busy = webhook.make_busy(MARKUP).await;
     browser.shows("Recent denials", &["admin", "Pod b/pod-", "denied", "gpusPerPod", MARKUP]).await;
     browser.shows("Denials by model", &["llama", "gpusPerPod"]).await;
-    browser.shows("Autoscalers", &["a/x", "Quota", "1 → 3"]).await;
+    browser.shows("Autoscalers", &["a/x", "Quota", "1 to 3"]).await;
     browser.shows("Namespaces", &["3 of 3", "of 5K"]).await;
     browser.shows("Nodes", &["NVIDIA-H100", "3 of 8", "GiB"]).await;
     browser.inspect("controller").await;

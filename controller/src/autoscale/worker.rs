@@ -173,9 +173,7 @@ impl Worker {
         if let Some(promise) = self.controller.promises.lock().get_mut(&self.key) {
             promise.count = unseen(state.replicas);
         }
-        let unschedulable =
-            state.pods.iter().filter(|pod| pods::is_unschedulable(pod)).count() as u32;
-        let stuck = unschedulable.saturating_sub(self.spec.max_pending_pods);
+        let stuck = state.unschedulable.saturating_sub(self.spec.max_pending_pods);
         if wanted <= state.replicas && stuck == 0 {
             return Ok((wanted, None));
         }

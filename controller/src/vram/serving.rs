@@ -7,6 +7,9 @@ use crate::pod::{Container, Pod};
 
 const ANNOTATION: &str = "anteroom.dev/";
 const MODEL_LABEL: &str = "model";
+/// Only so much of a command line is read, since variables can multiply its size.
+const MAX_WORD: usize = 1 << 16;
+const MAX_WORDS: usize = 4096;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Serving {
@@ -23,16 +26,18 @@ pub struct Serving {
 
 /// A container's command line as words, with `$(NAME)` filled in and `sh -c` scripts split.
 fn words(container: &Container) -> Vec<String> {
+    let is_short = |word: &String| word.len() <= MAX_WORD;
     let fill = |word: &String| {
         let variables =
             container.env.iter().filter(|variable| variable.value.len() <= 256).take(64);
         // Values that hold references themselves are left alone, or they could grow without end.
-        variables.filter(|variable| !variable.value.contains('$')).fold(
+        variables.filter(|variable| !variable.value.contains('$')).try_fold(
             word.clone(),
             |word, variable| {
-                ["$(N)", "${N}"].iter().fold(word, |word, form| {
+                let filled = ["$(N)", "${N}"].iter().fold(word, |word, form| {
                     word.replace(&form.replace('N', &variable.name), &variable.value)
-                })
+                });
+                Some(filled).filter(is_short)
             },
         )
     };
@@ -40,9 +45,12 @@ fn words(container: &Container) -> Vec<String> {
         .command
         .iter()
         .chain(&container.args)
-        .filter(|word| word.len() <= 1 << 16)
-        .map(fill);
-    all.flat_map(|word| shlex::split(&word).unwrap_or_else(|| vec![word.clone()])).collect()
+        .take(MAX_WORDS)
+        .filter(|word| is_short(word))
+        .filter_map(fill);
+    all.flat_map(|word| shlex::split(&word).unwrap_or_else(|| vec![word.clone()]))
+        .take(MAX_WORDS)
+        .collect()
 }
 
 fn bits_of(name: &str) -> Option<u32> {

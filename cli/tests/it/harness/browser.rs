@@ -19,6 +19,7 @@ impl Browser {
         driver.stdout.containing("started successfully").await;
         let mut flags = vec![
             "--headless".to_owned(),
+            "--hide-scrollbars".to_owned(),
             "--disable-dev-shm-usage".to_owned(),
             // Over a pipe, the browser ends with its driver.
             "--remote-debugging-pipe".to_owned(),

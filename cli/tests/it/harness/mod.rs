@@ -154,7 +154,7 @@ impl Drop for Process {
         let _ = self.child.wait();
         let log = self.stderr.all();
         if std::thread::panicking() {
-            eprintln!("{}", log[log.len().saturating_sub(30)..].join("\n"));
+            eprintln!("{}", log[log.len().saturating_sub(15)..].join("\n"));
         } else {
             assert!(!log.iter().any(|line| line.contains("panicked")), "{log:#?}");
         }
