@@ -1,9 +1,8 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use anteroom_config::{Digest, Span};
-use anteroom_controller::{Options, OwnGateways};
-use anyhow::ensure;
+use anteroom_config::Span;
+use anteroom_controller::{Options, OwnGateways, TokenFile};
 
 /// Run the GPU admission webhook and the autoscaler; honours KUBECONFIG
 #[derive(clap::Args)]
@@ -50,14 +49,13 @@ pub struct Args {
 #[tokio::main]
 pub async fn run(args: Args) -> anyhow::Result<()> {
     crate::start_logging(tracing::Level::INFO);
-    let token = args.admin_token_file.as_deref().map(crate::read_text).transpose()?;
-    let token = token.map(|token| token.trim().to_owned());
-    ensure!(token.as_deref() != Some(""), "--admin-token-file is empty");
+    let token = args.admin_token_file.map(TokenFile);
+    token.iter().try_for_each(|file| file.read().map(drop))?;
     anteroom_controller::run(Options {
         namespace: args.namespace,
         webhook_listen: args.webhook_listen,
         admin_listen: args.admin_listen,
-        admin_token: token.as_ref().map(|token| Digest::of(token.as_bytes())),
+        admin_token: token.clone(),
         tls: args.tls_cert.zip(args.tls_key),
         service: args.service,
         webhook_configuration: args.webhook_configuration,

@@ -97,6 +97,8 @@ fn a_secret_in_the_wrong_place_is_not_repeated() {
 fn broken_yaml_and_repeated_fields_name_their_line() {
     assert_eq!(mistakes(&format!("{POOL}mode: enforce\nmode: dry-run\n"))[0].0, 3);
     assert_eq!(mistakes(&format!("{POOL}\ttenants: ["))[0].0, 2);
+    let pasted = read(&format!("mode:\u{a0}enforce\n{POOL}")).unwrap_err().to_string();
+    assert!(pasted.contains("line 1 has a no-break space"), "{pasted}");
 }
 
 #[test]

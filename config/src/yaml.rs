@@ -46,9 +46,19 @@ pub fn documents(text: &str) -> Result<Vec<Document>, Problem> {
             enforce_alias_anchor_ratio: false,
         },
     };
-    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| Problem {
-        line: error.location().map(|location| location.line()),
-        ..Problem::new("", error.render_with_formatter(&UserMessageFormatter))
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+        let mut message = error.render_with_formatter(&UserMessageFormatter);
+        // Text pasted from a web page has these, and they cannot be seen.
+        if let Some(before) = text.lines().position(|line| line.contains('\u{a0}')) {
+            message += &format!(
+                "; line {} has a no-break space, which is not a space to YAML",
+                before + 1
+            );
+        }
+        Problem {
+            line: error.location().map(|location| location.line()),
+            ..Problem::new("", message)
+        }
     })
 }
 

@@ -25,6 +25,7 @@ mod state;
 mod steer;
 #[cfg(test)]
 mod tests;
+mod token;
 mod vram;
 mod webhook;
 
@@ -32,6 +33,7 @@ pub use autoscale::OwnGateways;
 pub use crd::crds;
 pub use offline::{Review, review};
 pub use server::{Options, run};
+pub use token::TokenFile;
 
 /// The decision by itself, for the benchmark.
 pub use {

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anteroom_config::Digest;
 use anyhow::Context;
 use arc_swap::ArcSwapOption;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -21,6 +20,7 @@ use crate::cluster::lease::Candidate;
 use crate::cluster::{Ledgers, dcgm, policies, spend, tenancy, watch};
 use crate::inventory::Kind;
 use crate::state::{Controller, View};
+use crate::token::TokenFile;
 use crate::{admin, fetch, webhook};
 
 const MAX_CONNECTIONS: usize = 4096;
@@ -34,7 +34,7 @@ pub struct Options {
     pub namespace: String,
     pub webhook_listen: SocketAddr,
     pub admin_listen: SocketAddr,
-    pub admin_token: Option<Digest>,
+    pub admin_token: Option<TokenFile>,
     /// A certificate and its key. With none, it issues its own for these settings.
     pub tls: Option<(PathBuf, PathBuf)>,
     pub service: String,

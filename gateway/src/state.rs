@@ -59,8 +59,15 @@ impl Gateway {
         let fixed = |config: &Config| {
             (config.listen, config.admin.listen, config.threads, config.tls.is_some())
         };
+        // Its `replicas` is only a guess to start from, and changes as gateways are added.
+        let redis = |config: &Config| {
+            config.redis.clone().map(|redis| anteroom_config::Redis {
+                replicas: std::num::NonZeroU16::MIN,
+                ..redis
+            })
+        };
         anyhow::ensure!(
-            fixed(&config) == fixed(&old.config) && config.redis == old.config.redis,
+            fixed(&config) == fixed(&old.config) && redis(&config) == redis(&old.config),
             "changing `listen`, `admin.listen`, `threads` or `redis`, or turning `tls` on or off, needs a restart"
         );
         self.plan.store(Arc::new(enact(config, Some(&old), &self.desk, &self.metrics)?));

@@ -10,6 +10,11 @@ use crate::Seconds;
 const ASSUMED_STARTUP: Seconds = 120.0;
 /// The median of this many is taken, since some pods also wait for an image or a node.
 const STARTS_KEPT: usize = 5;
+/// Pods that are not ready after this many start-ups, and at least so long, are not going to be.
+const STALLED: f64 = 3.0;
+const SOONEST_STALLED: Seconds = 300.0;
+/// The most starts that are timed at once.
+const MAX_ASKED: usize = 10_000;
 /// The gateways' estimate of capacity weighs as much as this long at full load,
 const TRUST: Seconds = 10.0;
 /// and what was measured fades over this long.
@@ -23,6 +28,9 @@ pub struct Startup {
     last: Option<Fleet>,
     /// When a replica last became ready, or else when watching began.
     pub last_start: Seconds,
+    last_change: Seconds,
+    /// Replicas that are not ready, and no longer count as starting.
+    pub stalled: u32,
 }
 
 impl Startup {
@@ -30,15 +38,25 @@ impl Startup {
         if self.last.is_none_or(|before| fleet.ready > before.ready) {
             self.last_start = now;
         }
+        if self.last != Some(fleet) {
+            self.last_change = now;
+        }
+        let unready = fleet.replicas.saturating_sub(fleet.ready);
+        let is_late = now - self.last_change > (STALLED * self.get()).max(SOONEST_STALLED);
+        self.stalled = if is_late { unready } else { self.stalled.min(unready) };
+        if is_late {
+            self.asked.clear();
+        }
         let before = self.last.replace(fleet).unwrap_or(fleet);
         let added = fleet.replicas.saturating_sub(before.replicas);
-        self.asked.extend(std::iter::repeat_n(now, added as usize));
+        self.asked
+            .extend(std::iter::repeat_n(now, (added as usize).min(MAX_ASKED - self.asked.len())));
         let started = (fleet.ready.saturating_sub(before.ready) as usize).min(self.asked.len());
         let newest = self.asked.drain(..started).next_back();
         if let Some(asked) = newest {
             self.record(now - asked);
         }
-        self.asked.truncate(fleet.replicas.saturating_sub(fleet.ready) as usize);
+        self.asked.truncate(unready as usize);
     }
 
     pub fn record(&mut self, took: Seconds) {

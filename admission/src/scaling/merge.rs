@@ -26,6 +26,8 @@ pub struct Sample {
     pub waiting: f64,
     pub waiting_work: f64,
     pub in_flight: f64,
+    /// Whether any gateway has a backend that is up.
+    pub has_backend: bool,
     /// Of the classes that the objective applies to.
     pub ttft: Histogram,
     pub ttft_objective: Option<Seconds>,
@@ -134,6 +136,7 @@ impl Merger {
             sample.in_flight += pool.backends.iter().map(|own| own.in_flight as f64).sum::<f64>();
             sample.ttft_objective = sample.ttft_objective.or(pool.ttft_objective);
             let up = pool.backends.iter().filter(|backend| backend.health == Health::Up).count();
+            sample.has_backend |= up > 0;
             let capacity = pool.capacity.filter(|capacity| *capacity > 0.0 && up > 0);
             estimates.extend(capacity.map(|capacity| (capacity, capacity / up as f64)));
         }

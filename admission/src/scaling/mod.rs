@@ -34,6 +34,8 @@ const LEAST_UTILIZATION: f64 = 0.5;
 const USUAL: Seconds = 60.0;
 /// The most that a pool grows by at once while nothing is known of its capacity.
 const BLIND_GROWTH: f64 = 4.0;
+/// Gateways have found a ready pod by then.
+const DISCOVERY: Seconds = 10.0;
 
 /// The target as it stands.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -58,6 +60,8 @@ pub enum Why {
     Steady,
     /// No gateway that answers has the pool.
     NoSignals,
+    /// Gateways cannot use the replicas that are ready, so more would not help.
+    NoBackends,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -115,7 +119,11 @@ impl Scaler {
             Some(sample) => {
                 self.capacity.observe(sample);
                 self.history.push(sample.clone(), long.max(USUAL));
-                self.assess(spec, Fleet { replicas: current, ..fleet }, sample)
+                // No more are made up for than work, or a bad image would take every GPU.
+                let stalled = self.startup.stalled.min(fleet.ready);
+                let (needed, why, basis) =
+                    self.assess(spec, Fleet { replicas: current - stalled, ..fleet }, sample);
+                (if needed > 0 { needed.saturating_add(stalled) } else { 0 }, why, basis)
             }
             None => {
                 self.history.clear();
@@ -132,7 +140,7 @@ impl Scaler {
             ttft_p95: basis.ttft().quantile(0.95),
         };
         let peak = self.peak(now, spec, needed);
-        if needed <= current && why != Why::NoSignals {
+        if needed <= current && ![Why::NoSignals, Why::NoBackends].contains(&why) {
             decision.needed = peak.min(current);
             decision.why = match decision.needed {
                 same if same == current => Why::Steady,
@@ -168,6 +176,14 @@ impl Scaler {
         if fleet.replicas == 0 {
             let is_wanted = latest.is_backed_up();
             return (is_wanted.into(), if is_wanted { Why::Waking } else { Why::Steady }, usual);
+        }
+        if fleet.ready > 0 && !latest.has_backend && self.history.ago(USUAL, 0.0).demand() > 0.0 {
+            let is_found_soon = latest.at - self.startup.last_start < DISCOVERY;
+            return (
+                fleet.replicas,
+                if is_found_soon { Why::Steady } else { Why::NoBackends },
+                usual,
+            );
         }
         if let Some((why, stretch)) = self.pressure(spec, fleet, latest) {
             return (self.size_for(spec, fleet, latest, stretch), why, stretch);

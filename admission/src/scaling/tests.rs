@@ -19,6 +19,8 @@ struct Rig {
     /// Each gateway's counts and whether it answers. They share the traffic equally.
     gateways: Vec<(ClassSignals, bool)>,
     ttft: Seconds,
+    /// Whether the gateways can reach the pods.
+    is_connected: bool,
     changes: Vec<(Seconds, u32, Why)>,
 }
 
@@ -34,6 +36,7 @@ impl Rig {
             estimate: Some(EACH),
             gateways: vec![(ClassSignals::default(), true); 2],
             ttft: 0.1,
+            is_connected: true,
             changes: Vec::new(),
         }
     }
@@ -43,7 +46,8 @@ impl Rig {
         for _ in 0..seconds {
             self.now += 1.0;
             let ready = self.pods.iter().filter(|&&at| at <= self.now).count();
-            let [offered, served] = [load, load.min(ready as f64)].map(|all| all * EACH / 2.0);
+            let usable = if self.is_connected { ready } else { 0 };
+            let [offered, served] = [load, load.min(usable as f64)].map(|all| all * EACH / 2.0);
             let mut reports = Vec::new();
             for (at, (class, answers)) in self.gateways.iter_mut().enumerate() {
                 class.totals.offered_requests += offered as u64;
@@ -56,7 +60,7 @@ impl Rig {
                     ttft_objective: Some(3.0),
                     capacity: self.estimate.map(|each| each * ready as f64),
                     classes: vec![class.clone()],
-                    backends: vec![BackendSignals::default(); ready],
+                    backends: vec![BackendSignals::default(); usable],
                     ..PoolSignals::default()
                 };
                 let signals =
@@ -91,6 +95,22 @@ fn k7_k10_a_surge_is_met_in_one_step_and_starting_pods_count() {
     rig.run(1.5, 200).run(7.0, 900);
     assert_eq!(rig.changes, [(205.0, 8, Why::Shedding)]);
     assert_eq!(rig.scaler.startup(), Some(179.0));
+}
+
+#[test]
+fn pods_that_the_gateways_cannot_reach_are_not_multiplied() {
+    let mut rig = Rig { is_connected: false, estimate: None, ..Rig::new(1) };
+    assert_eq!(rig.run(0.1, 2000).changes, []);
+    assert_eq!(rig.run(0.0, 1000).counts(), [0]);
+}
+
+#[test]
+fn a_pod_that_never_starts_is_made_up_for_but_a_bad_image_does_not_run_away() {
+    let mut rig = Rig::new(2);
+    rig.pods[1] = f64::MAX;
+    assert_eq!(rig.run(1.7, 2000).counts(), [3]);
+    let mut rig = Rig { startup: 1e9, ..Rig::new(1) };
+    assert_eq!(rig.run(1.7, 10_000).counts(), [2, 3]);
 }
 
 #[test]

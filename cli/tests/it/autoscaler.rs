@@ -60,11 +60,14 @@ async fn autoscalers_stop_at_what_would_be_admitted_and_would_fit() {
     assert_eq!((rig.replicas("a").await + rig.replicas("b").await, rig.pending().await), (8, 0));
     assert!(!cluster.kubectl("get events -A", "").unwrap().contains("FailedScheduling"));
 
-    // A rollout's new pods wait for GPUs, which is no reason to shrink.
-    cluster.kubectl("rollout restart deployment x -n a", "").unwrap();
+    // A rollout whose new pods find no node is no reason to shrink.
+    let selector =
+        |selector: Value| json!({"spec": {"template": {"spec": {"nodeSelector": selector}}}});
+    cluster.patch("deployment x -n a", selector(json!({"misspelt": "label"})));
     eventually("a new pod to wait", async || (rig.pending().await > 0).then_some(())).await;
     pause(3000).await;
     assert_eq!(rig.replicas("a").await + rig.replicas("b").await, 8);
+    cluster.patch("deployment x -n a", selector(Value::Null));
 
     // K9
     let before = rig.replicas("a").await;

@@ -90,4 +90,7 @@ async fn the_controller_s_page_says_who_was_denied_and_what_holds_scaling_back()
     browser.shows("Nodes", &["NVIDIA-H100", "3 of 8", "GiB"]).await;
     browser.inspect("controller").await;
     assert_eq!(browser.evaluate("document.images.length").await, 0);
+
+    std::fs::write(&token, "rotated").unwrap();
+    browser.shows("", &["That token was refused."]).await;
 }

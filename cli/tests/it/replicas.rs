@@ -199,3 +199,14 @@ async fn limits_hold_on_a_cluster() {
     .await;
     limits_hold_across_gateways(json!({"cluster": [nodes[0].url()]})).await;
 }
+
+#[tokio::test]
+async fn a_new_guess_at_the_number_of_gateways_does_not_stop_reloads() {
+    let (redis, mut backend) = (Redis::start().await, Backend::start().await);
+    let first = config(&backend.url, sharing(json!({"url": redis.url()})));
+    let gateway = Gateway::start(&first).await;
+    let next = merged(first, json!({"redis": {"replicas": 3}, "tenants": {"keys": key("new")}}));
+    std::fs::write(&gateway.file, next.to_string()).unwrap();
+    gateway.reaches("config_reloads_total", &[], 1.0).await;
+    gateway.round_trip(&mut backend, "new").await;
+}

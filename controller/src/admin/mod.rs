@@ -14,10 +14,11 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 
 use crate::state::Controller;
+use crate::token::TokenFile;
 
 type Shared = State<Arc<Controller>>;
 
-pub fn router(controller: Arc<Controller>, token: Option<Digest>, is_loopback: bool) -> Router {
+pub fn router(controller: Arc<Controller>, token: Option<TokenFile>, is_loopback: bool) -> Router {
     let data = Router::new()
         .route(
             "/inventory",
@@ -29,16 +30,22 @@ pub fn router(controller: Arc<Controller>, token: Option<Digest>, is_loopback: b
         )
         .route("/autoscalers", get(autoscalers))
         .route("/autoscalers/{namespace}/{name}", get(autoscaler));
-    Guard { token: Arc::new(move || token), is_loopback, setting: "--admin-token-file" }
-        .around(data, Page::Controller)
-        .route("/readyz", get(ready))
-        .route(
-            "/metrics",
-            get(async |State(controller): Shared| {
-                anteroom_admin::metrics(gauges::render(&controller))
-            }),
-        )
-        .with_state(controller)
+    // While the file cannot be read, no token matches.
+    let digest = |file: &TokenFile| {
+        file.read().map_or(Digest([0; 32]), |token| Digest::of(token.as_bytes()))
+    };
+    Guard {
+        token: Arc::new(move || token.as_ref().map(digest)),
+        is_loopback,
+        setting: "--admin-token-file",
+    }
+    .around(data, Page::Controller)
+    .route("/readyz", get(ready))
+    .route(
+        "/metrics",
+        get(async |State(controller): Shared| anteroom_admin::metrics(gauges::render(&controller))),
+    )
+    .with_state(controller)
 }
 
 async fn ready(State(controller): Shared) -> (StatusCode, String) {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anteroom_admission::Signals;
 use anteroom_config::autoscaler::{self, MAX_GATEWAYS, SecretRef};
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use futures_util::future::join_all;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
@@ -14,11 +14,15 @@ use kube::Api;
 use super::pods::{self, Pods};
 use crate::fetch;
 use crate::state::Controller;
+use crate::token::TokenFile;
 
 /// A gateway that is slower than this does not hold up the decision.
 const TIMEOUT: Duration = Duration::from_millis(900);
 const TOKEN_LIFE: Duration = Duration::from_secs(30);
 const DEFAULT_PORT: u16 = 9090;
+/// In bytes: one round's answers together, and the name by which a gateway is remembered.
+const MAX_ALL_PAGES: usize = 64 << 20;
+const MAX_INSTANCE: usize = 64;
 
 /// The gateways in the controller's namespace, for autoscalers that name none. Only these are
 /// sent the controller's own token.
@@ -26,7 +30,7 @@ const DEFAULT_PORT: u16 = 9090;
 pub struct OwnGateways {
     pub selector: String,
     pub port: u16,
-    pub token: Option<String>,
+    pub token: Option<TokenFile>,
 }
 
 enum Source {
@@ -36,6 +40,7 @@ enum Source {
 
 pub struct Gateways {
     source: Source,
+    file: Option<TokenFile>,
     secret: Option<(Api<Secret>, SecretRef)>,
     token: Option<String>,
     token_read: Option<Instant>,
@@ -61,7 +66,13 @@ impl Gateways {
                 own.context("set `spec.gateways`: the controller has no --gateway-selector")?;
             let source =
                 Source::Pods(Pods::watch(client, &controller.namespace, &own.selector), own.port);
-            return Ok(Self { source, secret: None, token: own.token.clone(), token_read: None });
+            return Ok(Self {
+                source,
+                file: own.token.clone(),
+                secret: None,
+                token: None,
+                token_read: None,
+            });
         };
         let source = match &spec.selector {
             Some(selector) => Source::Pods(
@@ -72,7 +83,7 @@ impl Gateways {
         };
         let secret = spec.token_secret_ref.clone();
         let secret = secret.map(|secret| (Api::namespaced(client.clone(), namespace), secret));
-        Ok(Self { source, secret, token: None, token_read: None })
+        Ok(Self { source, file: None, secret, token: None, token_read: None })
     }
 
     pub async fn read(&mut self, http: &reqwest::Client) -> Reading {
@@ -83,12 +94,16 @@ impl Gateways {
                 return Reading { failure: Some(format!("{error:#}")), ..Reading::default() };
             }
         };
+        let most_bytes = fetch::MAX_PAGE.min(MAX_ALL_PAGES / addresses.len().max(1));
         let read = async |url: &String| {
             let request = http.get(format!("{url}/signals")).timeout(TIMEOUT);
             let request = self.token.iter().fold(request, reqwest::RequestBuilder::bearer_auth);
             // The parser's message would quote whatever answered.
-            serde_json::from_slice(&fetch::page(request).await?)
-                .map_err(|_| anyhow!("its answer is not a gateway's signals"))
+            let page = fetch::page(request, most_bytes).await?;
+            let signals = serde_json::from_slice::<Signals>(&page).ok();
+            signals
+                .filter(|signals| signals.instance.len() <= MAX_INSTANCE)
+                .context("its answer is not a gateway's signals")
         };
         let (answers, mut reading) =
             (join_all(addresses.iter().map(|one| read(&one.0))).await, Reading::default());
@@ -130,6 +145,9 @@ impl Gateways {
     }
 
     async fn renew_token(&mut self) -> anyhow::Result<()> {
+        if let Some(file) = &self.file {
+            self.token = Some(file.read()?);
+        }
         let is_old = self.token_read.is_none_or(|at| at.elapsed() > TOKEN_LIFE);
         let Some((api, SecretRef { name, key })) = self.secret.as_ref().filter(|_| is_old) else {
             return Ok(());

@@ -68,6 +68,12 @@ pub fn is_unschedulable(pod: &Pod) -> bool {
     condition(pod, "PodScheduled") == Some(false) && !is_nominated
 }
 
+/// Which template of a Deployment or a StatefulSet it was made from.
+pub fn revision(pod: &Pod) -> Option<&String> {
+    let labels = pod.metadata.labels.as_ref()?;
+    labels.get("pod-template-hash").or(labels.get("controller-revision-hash"))
+}
+
 pub fn address(pod: &Pod) -> Option<IpAddr> {
     pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()
 }

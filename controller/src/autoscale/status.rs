@@ -55,7 +55,7 @@ impl Change {
             }
             Why::Idle => ("Idle", "no request came throughout the scale-down window".to_owned()),
             Why::Bounds => ("Bounds", "to stay within minReplicas and maxReplicas".to_owned()),
-            Why::Steady | Why::NoSignals => {
+            Why::Steady | Why::NoSignals | Why::NoBackends => {
                 ("Room", "the room for its pods has changed".to_owned())
             }
         };

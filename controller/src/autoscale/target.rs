@@ -47,8 +47,8 @@ pub struct Target {
 
 /// The target at one moment.
 pub struct State {
-    /// Pods that have no node, and are not in a rollout waiting for the GPU of one that they replace.
-    pub unschedulable: u32,
+    /// Whether its pods are of more than one template.
+    pub is_rolling: bool,
     pub replicas: u32,
     version: Option<String>,
     /// Those that are not on their way out.
@@ -93,15 +93,12 @@ impl Target {
         let watched =
             self.pods.get_or_insert_with(|| Pods::watch(&self.client, &self.namespace, &selector));
         let mut pods = watched.all().await?;
-        let all = pods.len() as u32;
+        let is_rolling = pods.iter().any(|pod| pods::revision(pod) != pods::revision(&pods[0]));
         pods.retain(|pod| !pods::is_leaving(pod));
         let newest = pods.iter().max_by_key(|pod| &pod.metadata.creation_timestamp);
         self.last_pod = newest.cloned().or(self.last_pod.take());
         let replicas = scale.spec.and_then(|spec| spec.replicas).unwrap_or(0).max(0) as u32;
-        let spare = all - replicas.min(pods.len() as u32);
-        let unplaced = pods.iter().filter(|pod| pods::is_unschedulable(pod)).count() as u32;
-        let version = scale.metadata.resource_version;
-        Ok(State { replicas, version, pods, unschedulable: unplaced.saturating_sub(spare) })
+        Ok(State { replicas, version: scale.metadata.resource_version, pods, is_rolling })
     }
 
     /// Returns false if the target has changed since `state` was read.

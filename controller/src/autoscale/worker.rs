@@ -173,7 +173,9 @@ impl Worker {
         if let Some(promise) = self.controller.promises.lock().get_mut(&self.key) {
             promise.count = unseen(state.replicas);
         }
-        let stuck = state.unschedulable.saturating_sub(self.spec.max_pending_pods);
+        let unschedulable =
+            state.pods.iter().filter(|pod| pods::is_unschedulable(pod)).count() as u32;
+        let stuck = unschedulable.saturating_sub(self.spec.max_pending_pods);
         if wanted <= state.replicas && stuck == 0 {
             return Ok((wanted, None));
         }
@@ -219,8 +221,12 @@ impl Worker {
             .chain(by_scheduler.filter(|_| stuck > 0));
         let ceiling =
             all.filter(|ceiling| ceiling.replicas < wanted).min_by_key(|ceiling| ceiling.replicas);
-        let least =
-            state.replicas.saturating_sub(stuck).max(self.spec.min_replicas.min(state.replicas));
+        // In a rollout, each replica less would let it stop one more of the old pods that serve.
+        let removable = if state.is_rolling { 0 } else { stuck };
+        let least = state
+            .replicas
+            .saturating_sub(removable)
+            .max(self.spec.min_replicas.min(state.replicas));
         let replicas =
             ceiling.as_ref().map_or(wanted, |ceiling| ceiling.replicas.max(least).min(wanted));
         if let Some(pod) =
@@ -242,13 +248,24 @@ impl Worker {
             (Why::NoSignals, None) => {
                 ("NoSuchPool", format!("holding: no gateway has a pool `{pool}`; set `spec.pool`"))
             }
+            (Why::NoBackends, _) => (
+                "NoBackends",
+                format!(
+                    "holding: pods are ready, but no backend of the pool `{pool}` is up; check its selector, port and health path"
+                ),
+            ),
             (_, Some(failure)) => (
                 "PartialSignals",
                 format!("it will not scale down while a gateway is silent: {failure}"),
             ),
             (_, None) => ("Signals", format!("reading the pool `{pool}` from {count} gateway(s)")),
         };
-        Condition { kind: "Active", holds: why != Why::NoSignals, reason, message }
+        Condition {
+            kind: "Active",
+            holds: ![Why::NoSignals, Why::NoBackends].contains(&why),
+            reason,
+            message,
+        }
     }
 
     fn limit(&mut self, ceiling: Option<&Ceiling>, needed: u32) -> Option<Condition> {

@@ -76,10 +76,12 @@ async fn scrape(
     let read = |pod: Pod| async move {
         let (node, address) =
             (pod.spec?.node_name?, SocketAddr::new(pod.status?.pod_ip?.parse().ok()?, port));
-        let page =
-            fetch::page(controller.http.get(format!("http://{address}/metrics")).timeout(TIMEOUT))
-                .await
-                .ok()?;
+        let page = fetch::page(
+            controller.http.get(format!("http://{address}/metrics")).timeout(TIMEOUT),
+            fetch::MAX_PAGE,
+        )
+        .await
+        .ok()?;
         Some((node, used_memory(&String::from_utf8_lossy(&page))))
     };
     Ok(stream::iter(pods.items)

@@ -51,7 +51,8 @@ spec:
       labels: {{- include "anteroom.selector" . | nindent 8 }}
       annotations:
         # What a reload cannot change restarts the pods.
-        anteroom.dev/restart: {{ list $.Values.redis ($own.config | default dict | dig "redis" "") ($own.config | default dict | dig "threads" "") | toJson | sha256sum | trunc 16 | quote }}
+        {{- $config := $own.config | default dict }}
+        anteroom.dev/restart: {{ list $.Values.redis $config.redis $config.threads (empty $config.tls) | toJson | sha256sum | trunc 16 | quote }}
         {{- with $own.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       serviceAccountName: {{ $.Release.Name }}-{{ last . }}

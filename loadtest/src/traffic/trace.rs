@@ -7,6 +7,7 @@ use anteroom_admission::Seconds;
 use anyhow::{Context, anyhow, bail, ensure};
 use chrono::{DateTime, NaiveDateTime};
 use serde::Deserialize;
+use serde_json::Value;
 
 /// The tokens that one of Mooncake's `hash_ids` stands for.
 pub const BLOCK_TOKENS: u32 = 512;
@@ -49,9 +50,12 @@ impl Trace {
     }
 }
 
-fn row(at: Seconds, prompt: u32, output: u32, blocks: Vec<u64>) -> anyhow::Result<Row> {
-    ensure!(prompt.max(output) <= MAX_TOKENS, "more than {MAX_TOKENS} tokens");
-    Ok(Row { at, prompt: prompt.max(1), output: output.max(1), blocks: blocks.into() })
+/// Reads a count of tokens, which data frames also write as `374.0`.
+fn tokens(name: &str, text: &str) -> anyhow::Result<u32> {
+    let count = text.parse::<f64>().ok().filter(|count| *count >= 0.0 && count.fract() == 0.0);
+    let count = count.with_context(|| format!("{name} is `{text}`, not a whole number"))?;
+    ensure!(count <= MAX_TOKENS.into(), "more than {MAX_TOKENS} tokens");
+    Ok((count as u32).max(1))
 }
 
 fn mooncake(text: &str) -> anyhow::Result<Vec<Row>> {
@@ -59,16 +63,25 @@ fn mooncake(text: &str) -> anyhow::Result<Vec<Row>> {
     #[serde(expecting = "one JSON object on each line")]
     struct Line {
         timestamp: f64,
-        input_length: u32,
-        output_length: u32,
+        input_length: Value,
+        output_length: Value,
         #[serde(default)]
         hash_ids: Vec<u64>,
     }
+    ensure!(
+        !text.trim_start().starts_with('['),
+        "line 1: expected one JSON object on each line, not a list"
+    );
     let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
     let read = |text: &str| {
         let line: Line = serde_json::from_str(text)
             .map_err(|error| anyhow!(error.to_string().replace("line 1 ", "")))?;
-        row(line.timestamp / 1000.0, line.input_length, line.output_length, line.hash_ids)
+        anyhow::Ok(Row {
+            at: line.timestamp / 1000.0,
+            prompt: tokens("input_length", &line.input_length.to_string())?,
+            output: tokens("output_length", &line.output_length.to_string())?,
+            blocks: line.hash_ids.into(),
+        })
     };
     lines.map(|(line, number)| read(line).with_context(|| format!("line {number}"))).collect()
 }
@@ -91,23 +104,20 @@ fn azure(text: &str) -> anyhow::Result<Vec<Row>> {
             continue;
         }
         let field = |at: usize| record.get(at).unwrap_or_default();
-        let count = |at: usize| {
-            field(at)
-                .parse()
-                .map_err(|_| anyhow!("{} is `{}`, not a whole number", &header[at], field(at)))
-        };
+        let count = |at: usize| tokens(&header[at], field(at));
         let mut read = || {
             ensure!(
                 record.iter().skip(header.len()).all(str::is_empty),
                 "more fields than the header has"
             );
             let at = instant(field(time))?;
-            row(
-                (at - *origin.get_or_insert(at)).as_seconds_f64(),
-                count(prompt)?,
-                count(output)?,
-                Vec::new(),
-            )
+            let at = (at - *origin.get_or_insert(at)).as_seconds_f64();
+            Ok(Row {
+                at,
+                prompt: count(prompt)?,
+                output: count(output)?,
+                blocks: Default::default(),
+            })
         };
         rows.push(read().with_context(|| format!("line {}", line_of(text, &record)))?);
     }
@@ -140,6 +150,7 @@ mod tests {
         let rows = Trace::parse("t", AZURE).unwrap().rows;
         assert_eq!((rows[1].at, rows[1].prompt, rows[1].output), (4.25, 396, 109));
         assert_eq!(Trace::parse("t", &format!("\u{feff}{AZURE}\n,,\n")).unwrap().rows, rows);
+        assert_eq!(Trace::parse("t", &AZURE.replace("374", "374.0")).unwrap().rows, rows);
         let line =
             r#"{"timestamp": 3000, "input_length": 600, "output_length": 5, "hash_ids": [0, 7]}"#;
         assert_eq!(*Trace::parse("t", line).unwrap().rows[0].blocks, [0, 7]);
