@@ -101,8 +101,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     tokio::spawn(tenancy::keep(controller.clone()));
     tokio::spawn(dcgm::keep(controller.clone()));
     tokio::spawn(autoscale::keep(controller.clone()));
-    let router =
-        admin::router(controller.clone(), options.admin_token, admin_listen.ip().is_loopback());
+    let router = admin::router(
+        controller.clone(),
+        options.admin_token.clone(),
+        admin_listen.ip().is_loopback(),
+    );
     tokio::spawn(axum::serve(admin, router).into_future());
     let mut candidate = Candidate::new(controller.clone());
     let work = async {

@@ -1,6 +1,6 @@
 //! A pool's recent samples, and what can be read from a stretch of them.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::merge::Sample;
 use crate::{Histogram, Seconds};
@@ -11,6 +11,22 @@ const BLOCK: Seconds = 30.0;
 #[derive(Default)]
 pub struct History {
     samples: VecDeque<Sample>,
+}
+
+/// Each count of replicas that was lately needed, and until when that keeps them.
+#[derive(Default)]
+pub struct Peaks(BTreeMap<u32, Seconds>);
+
+impl Peaks {
+    pub fn note(&mut self, now: Seconds, needed: u32, until: Seconds) {
+        let kept = self.0.entry(needed).or_insert(until);
+        *kept = kept.max(until);
+        self.0.retain(|&count, &mut own| own > now && (count >= needed || own > until));
+    }
+
+    pub fn highest(&self) -> u32 {
+        self.0.last_key_value().map_or(0, |(&count, _)| count)
+    }
 }
 
 /// Some consecutive samples, oldest first.

@@ -10,12 +10,10 @@ mod merge;
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
-
 use anteroom_config::Span;
 use anteroom_config::autoscaler::Autoscaler;
 
-use self::history::{History, Stretch};
+use self::history::{History, Peaks, Stretch};
 use self::learning::{Capacity, Startup};
 use self::merge::{Merger, Sample};
 use crate::{Seconds, Signals};
@@ -84,8 +82,7 @@ pub struct Scaler {
     history: History,
     startup: Startup,
     capacity: Capacity,
-    /// The needs within the scale-down window that no later one has reached, so highest first.
-    peaks: VecDeque<(Seconds, u32)>,
+    peaks: Peaks,
     recommended: u32,
 }
 
@@ -115,15 +112,17 @@ impl Scaler {
         let current = fleet.replicas.max(if spec.recommend_only { self.recommended } else { 0 });
         let long = LONG_WINDOW * spec.windows.surge.seconds();
         let sample = self.merger.merge(now, spec.pool(), reports);
+        // No more are made up for than work, or a bad image would take every GPU.
+        let stalled = self.startup.stalled.min(fleet.ready);
+        let with_stalled =
+            |needed: u32| if needed > 0 { needed.saturating_add(stalled) } else { 0 };
         let (needed, why, basis) = match &sample {
             Some(sample) => {
                 self.capacity.observe(sample);
                 self.history.push(sample.clone(), long.max(USUAL));
-                // No more are made up for than work, or a bad image would take every GPU.
-                let stalled = self.startup.stalled.min(fleet.ready);
                 let (needed, why, basis) =
                     self.assess(spec, Fleet { replicas: current - stalled, ..fleet }, sample);
-                (if needed > 0 { needed.saturating_add(stalled) } else { 0 }, why, basis)
+                (with_stalled(needed), why, basis)
             }
             None => {
                 self.history.clear();
@@ -139,9 +138,17 @@ impl Scaler {
             refused_part: basis.refused_part(),
             ttft_p95: basis.ttft().quantile(0.95),
         };
-        let peak = self.peak(now, spec, needed);
+        let (span, window) = (basis.span(), self.scale_down_window(spec));
+        let at = |utilization: f64| {
+            with_stalled((decision.demand.unwrap_or(0.0) / utilization).ceil() as u32)
+        };
+        self.peaks.note(now, needed, now + window);
+        // A stretch counts for as long as all of it lies within the window.
+        self.peaks.note(now, at(1.0), now - span + window);
         if needed <= current && ![Why::NoSignals, Why::NoBackends].contains(&why) {
-            decision.needed = peak.min(current);
+            // The busiest minute is a margin in itself, so only the latest is given another.
+            decision.needed =
+                self.peaks.highest().max(needed).max(at(spec.targets.utilization)).min(current);
             decision.why = match decision.needed {
                 same if same == current => Why::Steady,
                 0 => Why::Idle,
@@ -158,18 +165,14 @@ impl Scaler {
         decision
     }
 
-    /// Notes a need, and returns the highest of the scale-down window.
-    fn peak(&mut self, now: Seconds, spec: &Autoscaler, needed: u32) -> u32 {
+    fn scale_down_window(&self, spec: &Autoscaler) -> Seconds {
         // Giving a replica up too early costs a start-up with too few, so a slow one is kept longer.
         let learned = (3.0 * self.startup.get()).clamp(120.0, 900.0);
-        let window = spec.windows.scale_down.map_or(learned, Span::seconds);
-        self.peaks.retain(|&(at, peak)| peak > needed && now - at < window);
-        self.peaks.push_back((now, needed));
-        self.peaks[0].1
+        spec.windows.scale_down.map_or(learned, Span::seconds)
     }
 
-    /// The replicas needed now, and the samples that say so. Only pressure makes that more than
-    /// there are.
+    /// The replicas needed now whatever the mean demand, and the samples to judge by. Only
+    /// pressure makes that more than there are.
     fn assess(&self, spec: &Autoscaler, fleet: Fleet, latest: &Sample) -> (u32, Why, Stretch<'_>) {
         let window = spec.windows.scale_down.map_or(USUAL, |window| window.seconds().min(USUAL));
         let usual = self.history.ago(window.max(INTERVAL), 0.0);
@@ -194,11 +197,10 @@ impl Scaler {
             _ if self.history.backed_up(USUAL).span() >= spec.windows.surge.seconds() => {
                 fleet.replicas
             }
-            Some(each) => (usual.demand() / each / spec.targets.utilization).ceil() as u32,
-            None if latest.is_idle() => 0,
-            None => fleet.replicas,
+            None if !latest.is_idle() => fleet.replicas,
+            _ => (!latest.is_idle()).into(),
         };
-        (needed.max((!latest.is_idle()).into()).min(fleet.replicas), Why::Steady, usual)
+        (needed, Why::Steady, usual)
     }
 
     /// What shows that the pool is too small, if anything does, and the samples to size it by.
@@ -270,7 +272,9 @@ impl Scaler {
             Some(each) if is_starting && lasting <= asked * each => asked,
             Some(each) => {
                 let startup = self.startup.get();
-                let demand = stretch.demand()
+                // Pressure shows first in a stretch that chance has made busier than the rest.
+                let usual = self.history.ago(USUAL, 0.0).demand();
+                let demand = usual.max(stretch.sure_demand()).min(stretch.demand())
                     + (self.history.trend() * startup).min(stretch.demand())
                     + latest.waiting_work / startup.max(USUAL);
                 demand / each / spec.targets.utilization

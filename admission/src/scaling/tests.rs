@@ -215,7 +215,7 @@ fn a_steady_rise_is_sized_for_the_time_at_which_the_pods_are_ready() {
 fn the_bounds_hold_and_a_recommendation_stands_still() {
     let mut rig = Rig::new(1);
     (rig.spec.min_replicas, rig.spec.max_replicas) = (2, 4);
-    assert_eq!(rig.run(0.0, 10).run(9.0, 600).run(0.0, 1000).counts(), [2, 4, 3, 2]);
+    assert_eq!(rig.run(0.0, 10).run(9.0, 600).run(0.0, 1000).counts(), [2, 4, 2]);
     assert_eq!(rig.changes[0].2, Why::Bounds);
 
     let mut rig = Rig::new(2);
