@@ -38,8 +38,9 @@ pub fn load(path: &Path, source: &dyn Source) -> Result<Config, Problems> {
 /// Validates `text` as if it were the file at `path`, against whose folder other paths resolve.
 pub fn parse(text: &str, path: &Path, source: &dyn Source) -> Result<Config, Problems> {
     let fail = |list| Problems { file: path.display().to_string(), list };
-    let document = match yaml::documents(text).map_err(|problem| fail(vec![problem]))?.as_slice() {
-        [document] => document.clone(),
+    let documents = yaml::documents(text).map_err(|problem| fail(vec![problem]))?;
+    let document = match documents.as_slice() {
+        [document] => document,
         [] => return Err(fail(vec![Problem::new("", "the file is empty; it needs `pools`")])),
         [_, second, ..] => {
             let problem = Problem::new("", "a second document starts here; a gateway takes one");

@@ -84,7 +84,7 @@ impl Document {
         &self,
         check: impl FnOnce(&mut T) -> Vec<Problem>,
     ) -> Result<T, Vec<Problem>> {
-        let mut rest = self.clone();
+        let mut rest = std::borrow::Cow::Borrowed(self);
         let mut problems: Vec<Problem> = Vec::new();
         let mut intact = true;
         let mut found = None;
@@ -94,7 +94,7 @@ impl Document {
                 Err(error) => {
                     let path: Vec<&Segment> = error.path().iter().collect();
                     let mut field = String::new();
-                    let removed = rest.cut(&path, &mut field);
+                    let removed = rest.to_mut().cut(&path, &mut field);
                     intact &= !matches!(path.last(), Some(Segment::Seq { .. }));
                     if !problems.iter().any(|earlier| earlier.is_within(&field)) {
                         problems.push(Problem::new(field, plain(&error.inner().to_string())));

@@ -45,7 +45,10 @@ impl Outcome {
 
 impl From<&Rejection> for Outcome {
     fn from(rejection: &Rejection) -> Self {
-        Self(rejection.status_and_code().1)
+        match rejection {
+            Rejection::BrokenBody => Self::CLIENT_CLOSED,
+            _ => Self(rejection.status_and_code().1),
+        }
     }
 }
 

@@ -22,6 +22,8 @@ pub enum Rejection {
     },
     BodyTooLarge(ByteSize),
     SlowBody(Span),
+    /// The client left while sending it, or framed it wrongly.
+    BrokenBody,
     InvalidKey,
     ModelNotAllowed,
     ModelNotFound,
@@ -55,7 +57,7 @@ impl Rejection {
 
     pub fn status_and_code(&self) -> (StatusCode, &'static str) {
         match self {
-            Self::Invalid { .. } => (StatusCode::BAD_REQUEST, "invalid_request"),
+            Self::Invalid { .. } | Self::BrokenBody => (StatusCode::BAD_REQUEST, "invalid_request"),
             Self::SlowBody(_) => (StatusCode::REQUEST_TIMEOUT, "request_timeout"),
             Self::BodyTooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
             Self::InvalidKey => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
@@ -92,6 +94,7 @@ impl Rejection {
             Self::Invalid { message, .. } | Self::BackendError(message) => Cow::Borrowed(message),
             Self::BodyTooLarge(limit) => format!("The body is over the limit of {} bytes; send less.", limit.0).into(),
             Self::SlowBody(limit) => format!("The body did not arrive within {limit}; send it again.").into(),
+            Self::BrokenBody => "The request body broke off.".into(),
             Self::InvalidKey => {
                 "The API key is missing or unknown. Send it as `Authorization: Bearer` or `x-api-key`.".into()
             }
@@ -105,7 +108,7 @@ impl Rejection {
             Self::OutOfBuffer { .. } => "The gateway's memory for requests is full. Retry after the time in Retry-After.".into(),
             Self::Draining => "This gateway is shutting down. Retry on a new connection.".into(),
             Self::LimitsUnavailable => "The gateway cannot check this key's limits just now. Retry shortly.".into(),
-Self::BackendTimeout => "The model server stopped answering. Retry, or ask for less output.".into(),
+            Self::BackendTimeout => "The model server stopped answering. Retry, or ask for less output.".into(),
         }
     }
 

@@ -75,5 +75,6 @@ async fn bodies_share_one_memory_budget_of_which_a_tenant_gets_half() {
     gateway.round_trip(&mut backend, "b").await;
     drop(hog);
     gateway.settled().await;
+    gateway.reaches("requests_total", &[("outcome", "client_closed")], 1.0).await;
     gateway.round_trip(&mut backend, "a").await;
 }

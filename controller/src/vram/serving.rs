@@ -134,3 +134,19 @@ impl Serving {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn variables_cannot_multiply_a_command_line_without_bound() {
+        let (env, word) =
+            (json!([{"name": "A", "value": "a ".repeat(128)}]), |count| "$(A)".repeat(count));
+        let container = json!({"args": [word(16_000), "kept", word(200), word(200)], "env": env});
+        let words = words(&serde_json::from_value(container).unwrap());
+        assert_eq!((words[0].as_str(), words.len()), ("kept", MAX_WORDS));
+    }
+}

@@ -94,8 +94,7 @@ impl Upload {
         let collect = async {
             while let Some(body) = self.body.as_mut().filter(|body| !body.is_end_stream()) {
                 let Some(frame) = body.frame().await else { break };
-                let frame =
-                    frame.map_err(|_| Rejection::invalid(None, "The request body broke off."))?;
+                let frame = frame.map_err(|_| Rejection::BrokenBody)?;
                 let Ok(data) = frame.into_data() else { continue };
                 let size = data.len() as u64;
                 if lease.bytes + size > limits.max_body_bytes.0 {

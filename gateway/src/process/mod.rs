@@ -81,7 +81,9 @@ pub fn serve(
     let mut server = Server::new_with_opt_and_conf(Opt { upgrade, ..Opt::default() }, settings);
     let shutdown_signal =
         Box::new(lifecycle::listen(gateway.clone(), server.watch_execution_phase())?);
-    background.spawn(reload::watch(gateway.clone(), path)?);
+    // A large file takes seconds and much memory, which an allocator keeps for the thread that freed it.
+    let (reloads, runtime) = (reload::watch(gateway.clone(), path)?, background.handle().clone());
+    std::thread::Builder::new().name("reload".into()).spawn(move || runtime.block_on(reloads))?;
     let desk = gateway.desk.clone();
     background.spawn(async move { desk.keep_time().await });
     background.spawn(observe::keep_timeline(gateway.clone()));

@@ -37,8 +37,7 @@ pub fn watch(
                 continue;
             }
             loaded = seen.clone();
-            // A large file takes a while, and this thread also keeps admission's time.
-            tokio::task::block_in_place(|| reload(&gateway, &path));
+            reload(&gateway, &path);
             let named = gateway.plan.load().config.files.clone();
             if named != files {
                 (loaded, files) = (stamps(&named), named);

@@ -44,7 +44,7 @@ pub fn read(page: &str) -> Option<EngineReport> {
                 .map(|sample| sample.value)
                 .reduce(join)
         };
-        names.iter().find_map(of).filter(|value| *value >= 0.0)
+        names.iter().find_map(of).filter(|value| (0.0..=f64::MAX).contains(value))
     };
     let sum = |names| combine(names, |a, b| a + b);
     let vllm_tokens =
@@ -66,7 +66,7 @@ pub fn read(page: &str) -> Option<EngineReport> {
         kv_tokens: vllm_tokens
             .reduce(|a, b| a + b)
             .or(sum(&[SGLANG_CACHE]))
-            .filter(|tokens| *tokens > 0.0),
+            .filter(|tokens| tokens.is_normal()),
         activity: sum(ACTIVITY).unwrap_or(0.0),
     };
     (report != EngineReport::default()).then_some(report)
@@ -111,6 +111,14 @@ vllm:num_requests_running{engine="1"} 3
 vllm:cache_config_info{block_size="16",kv_cache_size_tokens="None",num_gpu_blocks="100"} 1"#;
         assert_eq!(load(page), [Some(5.0), None, Some(0.5), Some(1600.0)]);
         assert_eq!(load("vllm:gpu_cache_usage_perc 0.25")[2], Some(0.25));
+    }
+
+    #[test]
+    fn figures_that_overflow_are_left_out() {
+        let cache = r#"vllm:cache_config_info{block_size="1e9",num_gpu_blocks="1e300"} 1"#;
+        let page =
+            format!("tgi_queue_size 1\n{cache}\n{}", "vllm:num_requests_running 1e308\n".repeat(2));
+        assert_eq!(load(&page), [None, Some(1.0), None, None]);
     }
 
     #[test]

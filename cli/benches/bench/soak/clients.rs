@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpSocket;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::site::{CAPACITY_EACH, OUTPUT_TOKENS, Size};
 use crate::harness::*;
 
 /// Waiters share HTTP/2 connections, or they would outnumber the descriptors.
 const WAITERS_EACH: usize = 250;
-/// Longer than every timeout of the gateway's.
-const HUNG: Duration = Duration::from_secs(120);
+/// Longer than an interactive request can take.
+const HUNG: Duration = Duration::from_secs(60);
 
 /// How a request ended for its client.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,8 +24,10 @@ pub enum Seen {
     Reply(u16),
     /// It left, perhaps before the gateway had read the request.
     Left,
-    /// It sent or read too slowly, and was cut off.
-    Cut,
+    /// It sent or read too slowly, and should have been cut off.
+    Slow,
+    /// It was still waiting when the run ended.
+    Abandoned,
     Broken,
     Hung,
 }
@@ -55,14 +57,13 @@ async fn slow(address: Arc<str>, number: usize, is_sender: bool) -> Seen {
         if is_sender { "" } else { &body }
     );
     let _ = stream.write_all(head.as_bytes()).await;
-    for byte in body.bytes().take(10) {
+    for byte in body.bytes().take(20) {
         sleep(Duration::from_secs(1)).await;
         if is_sender && stream.write_u8(byte).await.is_err() {
             break;
         }
     }
-    while stream.read(&mut [0; 4096]).await.is_ok_and(|count| count > 0) {}
-    Seen::Cut
+    Seen::Slow
 }
 
 /// Returns what each saw, by its number.
@@ -95,6 +96,9 @@ pub async fn offer(address: &str, size: Size, length: Duration) -> Vec<Seen> {
                 11..=60 => timeout(Duration::from_millis(patience), ordinary(request))
                     .await
                     .unwrap_or(Seen::Left),
+                _ if is_batch => timeout_at(began + length + HUNG / 2, ordinary(request))
+                    .await
+                    .unwrap_or(Seen::Abandoned),
                 _ => timeout(HUNG, ordinary(request)).await.unwrap_or(Seen::Hung),
             };
             (number, seen)

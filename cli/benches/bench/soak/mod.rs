@@ -38,12 +38,15 @@ fn audit(site: &Site, seen: &[Seen]) -> (BTreeMap<String, usize>, usize) {
     for line in BufReader::new(std::fs::File::open(&site.log).unwrap()).lines() {
         let line: Value = line.unwrap().parse().unwrap();
         let number: usize = line["client_request_id"].as_str().unwrap().parse().unwrap();
-        logged[number].push(line["status"].as_u64());
-        *outcomes.entry(line["outcome"].as_str().unwrap().to_owned()).or_default() += 1;
+        let outcome = line["outcome"].as_str().unwrap();
+        let was_cut = ["client_timeout", "request_timeout"].contains(&outcome);
+        logged[number].push((line["status"].as_u64(), was_cut));
+        *outcomes.entry(outcome.to_owned()).or_default() += 1;
     }
     let wrong = seen.iter().zip(&logged).filter(|(seen, logged)| match seen {
-        Seen::Reply(status) => **logged != [Some(u64::from(*status))],
-        Seen::Cut => logged.len() != 1,
+        Seen::Reply(status) => !matches!(logged[..], [(own, _)] if own == Some(u64::from(*status))),
+        Seen::Slow => !matches!(logged[..], [(_, true)]),
+        Seen::Abandoned => logged.len() != 1,
         Seen::Left => logged.len() > 1,
         Seen::Broken | Seen::Hung => true,
     });

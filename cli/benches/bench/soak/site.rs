@@ -8,10 +8,10 @@ use futures_util::future::join_all;
 use crate::harness::*;
 use crate::stub;
 
-const ENGINE: [&str; 4] = ["--max-num-seqs", "4", "--step-ms", "200"];
-pub const OUTPUT_TOKENS: u32 = 5;
-/// Requests a second: 4 at a time, each of 5 steps.
-pub const CAPACITY_EACH: f64 = 4.0;
+const ENGINE: [&str; 4] = ["--max-num-seqs", "4", "--step-ms", "500"];
+pub const OUTPUT_TOKENS: u32 = 8;
+/// Requests a second: 4 at a time, each of 8 steps.
+pub const CAPACITY_EACH: f64 = 1.0;
 const KEYS_EACH: usize = 10;
 /// The chart's limit, in KiB.
 const MEMORY_CAP: u32 = 2 << 20;
@@ -45,11 +45,11 @@ impl Site {
         let patch = json!({
             "http": {"body_timeout": "3s", "write_timeout": "3s"},
             "classes": [
-                {"name": "interactive", "queue_timeout": "5s"},
-                {"name": "batch", "queue_timeout": "40s", "best_effort": true},
+                {"name": "interactive", "queue_timeout": "10s"},
+                {"name": "batch", "queue_timeout": "1h", "best_effort": true},
             ],
             "pools": [
-                {"name": "p", "models": ["m"], "backends": urls, "max_queue": size.waiting, "objectives": {"ttft": "5s", "inter_token": "1s"}},
+                {"name": "p", "models": ["m"], "backends": urls, "max_queue": size.waiting, "objectives": {"ttft": "10s", "inter_token": "2s"}},
                 {"name": "endless", "models": ["endless"], "backends": [endless], "max_concurrency_per_backend": 100},
             ],
             "tenants": (0..size.keys / KEYS_EACH).map(tenant).collect::<Value>(),
