@@ -63,15 +63,7 @@ async fn serve_with_only_a_backend_learns_the_model_and_needs_no_key() {
 
 #[tokio::test]
 async fn the_demo_s_curl_line_works() {
-    let demo = Process::start(&mut anteroom(&[
-        "demo",
-        "--port",
-        "0",
-        "--admin-port",
-        "0",
-        "--duration",
-        "1m",
-    ]));
+    let demo = demo();
     let (first, second) =
         (demo.stdout.containing("curl ").await, demo.stdout.containing(" -d ").await);
     let output = std::process::Command::new("sh")
@@ -139,4 +131,19 @@ async fn load_retries_as_the_sdks_do() {
         )
     };
     assert_eq!([served("0"), served("100")], [(false, true), (true, false)]);
+}
+
+#[test]
+fn every_command_s_help_has_an_example_and_completions_know_it() {
+    let ((_, help), (_, completions)) = (run(&["--help"]), run(&["completions", "bash"]));
+    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let names = listed.map_while(|line| line.split_whitespace().next());
+    let names: Vec<_> = names.filter(|name| *name != "help").collect();
+    assert!(names.len() > 10, "{help}");
+    for name in names {
+        let (_, help) = run(&[name, "--help"]);
+        let example = help.split_once("Example").map_or("", |parts| parts.1);
+        assert!(example.contains(&format!("anteroom {name}")), "{help}");
+        assert!(completions.contains(&format!("anteroom,{name})")), "{name}");
+    }
 }

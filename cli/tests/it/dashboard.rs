@@ -7,15 +7,7 @@ const MARKUP: &str = "<img src=x onerror=alert(1)>`&amp;";
 #[tokio::test]
 #[ignore = "needs Chromium: make e2e"]
 async fn the_demo_s_first_minute_shows_a_flood_shed_and_the_objectives_kept() {
-    let demo = Process::start(&mut anteroom(&[
-        "demo",
-        "--port",
-        "0",
-        "--admin-port",
-        "0",
-        "--duration",
-        "3m",
-    ]));
+    let demo = demo();
     let line = demo.stdout.containing("Dashboard").await;
     let browser = Browser::open(line.rsplit(' ').next().unwrap()).await;
     browser.shows("Who is being refused", &["Nobody."]).await;

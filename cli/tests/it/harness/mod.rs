@@ -169,6 +169,10 @@ pub async fn mock(flags: &[&str]) -> (Process, String) {
     (process, url)
 }
 
+pub fn demo() -> Process {
+    Process::start(&mut anteroom(&["demo", "--port", "0", "--admin-port", "0", "--duration", "3m"]))
+}
+
 /// An address on which nothing listens.
 pub fn free_address() -> String {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
