@@ -10,7 +10,7 @@ import { keepShowing, read } from "./poll.js";
  * @typedef {{name: string, best_effort: boolean, history: History, missed: (number | null)[]}} Lane
  * @typedef {{name: string, health: string, in_flight: number}
  *   & Record<"concurrency_limit" | "capacity" | "step_time", number | null>} Backend
- * @typedef {{name: string, backends: Backend[], classes: Lane[]}
+ * @typedef {{name: string, sets_objective: boolean, backends: Backend[], classes: Lane[]}
  *   & Record<"ttft_objective" | "inter_token_objective", number | null>} Pool
  * @typedef {{time: string, code: string, dry_run: boolean, requests: number, retry_after: number | null}
  *   & Record<"tenant" | "key" | "pool" | "class" | "id", string | null>} Refusal
@@ -26,9 +26,15 @@ const CAPACITY = "Add backends, or lower the class or the limits of the busiest 
 const ENGINE = "Read the engine's log; the access log names the backend.";
 /** For each outcome, why it happens and what to change. @type {Record<string, [string, string]>} */
 const ADVICE = {
-  overloaded: ["It could not be served in time", `${CAPACITY} A looser \`objectives.ttft\` lets more wait.`],
+  overloaded: [
+    "It could not be served in time",
+    `${CAPACITY} To let more wait, raise \`queue_timeout\` and \`objectives.ttft\`.`,
+  ],
   queue_timeout: ["No backend had room while it waited", `${CAPACITY} Or raise the class's \`queue_timeout\`.`],
-  queue_full: ["The queue was full", `${CAPACITY} Or raise \`max_queue\`.`],
+  queue_full: [
+    "The queue was full",
+    `${CAPACITY} Or raise \`max_queue\`, \`max_queue_bytes\` or \`http.max_buffered_bytes\`.`,
+  ],
   rate_limit_requests: ["Its request bucket is empty", "Raise `requests_per_minute` on the tenant or the key."],
   rate_limit_tokens: ["Its token bucket is empty", "Raise `tokens_per_minute` on the tenant or the key."],
   rate_limit_concurrency: ["It is at its own cap", "Raise `max_concurrency` on the tenant or the key."],
@@ -61,7 +67,7 @@ function tiles({ traffic, dry_run, pool }) {
   const misses = (pool?.classes ?? [])
     .flatMap((lane) => (lane.best_effort ? [] : lane.missed))
     .filter((part) => part != null);
-  const hasObjective = pool?.ttft_objective != null || pool?.inter_token_objective != null;
+  const hasObjective = pool?.sets_objective;
   const met = hasObjective && misses.length > 0 ? 1 - Math.max(...misses) : null;
   return [
     tile("Offered", amount(rate("offered")), "requests a second"),
@@ -153,7 +159,7 @@ function backends({ pool }) {
 }
 
 /** @type {(overview: Overview) => HTMLElement} */
-function tenants({ tenants, tokens }) {
+function tenants({ tenants, tokens, dry_run }) {
   const left = (/** @type {Bucket} */ bucket) => {
     if (bucket == null) return make("span", "quiet", "no limit");
     const part = bucket.left / bucket.of;
@@ -167,11 +173,15 @@ function tenants({ tenants, tokens }) {
     ["Tokens", (tenant) => amount(tenant.tokens), "figure"],
     ["Running", (tenant) => amount(tenant.running), "figure"],
     ["Waiting", (tenant) => amount(tenant.waiting), "figure"],
-    ["Refused", (tenant) => `${amount(tenant.refused)} of ${amount(tenant.requests)}`, "figure"],
+    [
+      dry_run ? "Would be refused" : "Refused",
+      (tenant) => `${amount(tenant.refused)} of ${amount(tenant.requests)}`,
+      "figure",
+    ],
     ["Requests left", (tenant) => left(tenant.request_bucket), "brief"],
     ["Tokens left", (tenant) => left(tenant.token_bucket), "brief"],
   ]);
-  return panel("Tenants", "the busiest, last minute", rows);
+  return panel("Tenants", "the busiest of the last minute, with limits as their latest request found them", rows);
 }
 
 /** @type {(overview: Overview) => HTMLElement} */
@@ -195,11 +205,7 @@ keepShowing("gateway", 1000, async () => {
   return [
     notices([
       [dry_run, "warn", "Dry run: no limit or queue holds a request back. Set `mode: enforce` when this looks right."],
-      [
-        !config_is_current,
-        "bad",
-        "The configuration was refused, and the last good one serves. `anteroom check` says why.",
-      ],
+      [!config_is_current, "bad", "The configuration was refused, and the last good one serves. The log says why."],
       [redis_fallback, "bad", "Redis is out of reach, so limits are not shared with the other gateways."],
     ]),
     ...tiles(overview),

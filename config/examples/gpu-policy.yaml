@@ -1,11 +1,11 @@
-# Starts in Warn: kubectl shows what Enforce would refuse or patch.
+# Two rules are enforced. The rest start in Warn: kubectl shows what they would refuse or patch.
 apiVersion: anteroom.dev/v1alpha1
 kind: GpuPolicy
 metadata: {name: default}
 spec:
   mode: Warn
   ruleModes: {requiredLabels: Enforce, gpusPerPod: Enforce}
-  requiredLabels: [{key: model-version, allowed: [v1.3.2]}]
+  requiredLabels: [{key: model-version, allowed: [v0.3, v1.3.2, v3.1]}]
   maxGpusPerPod: 1
   maxGpusPerPodByOwner: {Job: 8}
   clusterGpuCap: 64

@@ -66,7 +66,7 @@ impl<S: Spec> Resource<S> {
         spec.map(|spec| Self { metadata, spec }).ok_or_else(Vec::new)
     }
 
-    /// Every resource in a file, which must all be of this kind.
+    /// Every resource of ours in a file, which must all be of this kind.
     pub fn parse_all(text: &str, path: &Path) -> Result<Vec<Self>, Problems> {
         read_each(text, path, Self::read)
     }
@@ -84,7 +84,17 @@ impl<S: Spec> Resource<S> {
     }
 }
 
-/// Reads each document of a file, and gathers the mistakes of all.
+/// Whether it is plainly some other Kubernetes object, and not one of ours with a slip in its header.
+fn is_foreign(document: &yaml::Document) -> bool {
+    let object = document.to_json();
+    let header = ["apiVersion", "kind"].map(|field| object[field].as_str().map(str::to_lowercase));
+    let is_ours = |text: &str| {
+        ["anteroom", "gpupolicy", "inferenceautoscaler"].iter().any(|name| text.contains(name))
+    };
+    header.iter().all(|text| text.as_deref().is_some_and(|text| !is_ours(text)))
+}
+
+/// Reads each of our resources in a file, and gathers the mistakes of all.
 pub fn read_each<T>(
     text: &str,
     path: &Path,
@@ -93,13 +103,16 @@ pub fn read_each<T>(
     let fail = |list| Problems { file: path.display().to_string(), list };
     let (mut found, mut problems) = (Vec::new(), Vec::new());
     for document in yaml::documents(text).map_err(|problem| fail(vec![problem]))? {
+        if is_foreign(&document) {
+            continue;
+        }
         match read(&document) {
             Ok(resource) => found.push(resource),
             Err(more) => problems.extend(more),
         }
     }
     if found.is_empty() && problems.is_empty() {
-        problems.push(Problem::new("", "the file holds no resource"));
+        problems.push(Problem::new("", format!("the file holds no resource of {GROUP}")));
     }
     if problems.is_empty() { Ok(found) } else { Err(fail(problems)) }
 }

@@ -32,14 +32,24 @@ fn every_example_passes_check() {
         .chain([read("deploy/chart/values.yaml")])
         .flat_map(|text| objects(&text))
     {
-        if document["apiVersion"] == "anteroom.dev/v1alpha1" {
-            documents.push(document);
-        } else if document["kind"].is_null() {
+        if document["kind"].is_null() {
             documents.push(document["gateway"]["config"].clone());
             documents.push(json!({"apiVersion": "anteroom.dev/v1alpha1", "kind": "GpuPolicy", "metadata": {"name": "p"}, "spec": document["policy"]}));
         }
     }
-    assert!(documents.len() >= 12, "{}", documents.len());
+    assert!(documents.len() >= 8, "{}", documents.len());
+    for name in ["vllm", "tgi", "keda", "hpa"] {
+        let file = repository(&format!("deploy/examples/{name}.yaml"));
+        assert!(
+            finish(anteroom(&["check"]).arg(&file), "").unwrap().ends_with("ok (autoscalers: 1)\n")
+        );
+        finish(
+            anteroom(&["review", "--policy"])
+                .args([repository("config/examples/gpu-policy.yaml"), file]),
+            "",
+        )
+        .unwrap();
+    }
     documents.iter().for_each(check);
 }
 

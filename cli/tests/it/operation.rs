@@ -112,3 +112,14 @@ async fn off_loopback_the_admin_port_needs_a_token_for_all_but_health_and_metric
         }
     }
 }
+
+#[tokio::test]
+async fn a_secret_that_comes_after_the_file_that_names_it_is_taken_up() {
+    let (backend, gateway) = pair(json!({})).await;
+    let next = config(&backend.url, json!({"admin": {"token": {"file": "token"}}}));
+    std::fs::write(&gateway.file, next.to_string()).unwrap();
+    gateway.reaches("config_is_current", &[], 0.0).await;
+    std::fs::write(gateway.file.with_file_name("token"), "sesame").unwrap();
+    gateway.reaches("config_is_current", &[], 1.0).await;
+    assert_eq!(gateway.admin("/signals").await.status(), 401);
+}

@@ -38,11 +38,14 @@ pub struct Group {
 }
 
 impl Group {
-    /// Whether they were refused or a backend failed them.
     pub fn is_trouble(&self) -> bool {
-        ![Outcome::OK, Outcome::CLIENT_CLOSED, Outcome::BACKEND_REJECTED]
-            .contains(&self.fate.outcome)
+        is_trouble(self.fate.outcome)
     }
+}
+
+/// Whether it was refused, or failed through no choice of its client's.
+fn is_trouble(outcome: Outcome) -> bool {
+    ![Outcome::OK, Outcome::CLIENT_CLOSED, Outcome::BACKEND_REJECTED].contains(&outcome)
 }
 
 /// By the caller's address, which its group keeps from being used again.
@@ -51,7 +54,8 @@ pub struct Activity(Mutex<HashMap<(Option<usize>, Fate), Group>>);
 
 impl Activity {
     pub fn count(&self, record: &Record, outcome: Outcome) {
-        let spared = record.spared.filter(|&spared| spared != WOULD_QUEUE);
+        // What really went wrong matters more than what would have.
+        let spared = record.spared.filter(|&spared| spared != WOULD_QUEUE && !is_trouble(outcome));
         let fate = Fate {
             pool: record.pool.clone(),
             class: record.class.clone(),

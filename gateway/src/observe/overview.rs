@@ -96,14 +96,18 @@ fn tenants<'a>(gateway: &Gateway, groups: impl Iterator<Item = &'a Group>) -> (V
     (rows.collect(), tokens)
 }
 
-fn pool(pool: &PoolSignals, timeline: &Timeline) -> Value {
+fn pool(gateway: &Gateway, pool: &PoolSignals, timeline: &Timeline) -> Value {
+    // Misses are not counted against an objective that pacing has only derived.
+    let plan = gateway.plan.load();
+    let own = plan.pools.iter().find(|own| *own.name == pool.name).map(|own| own.config.objectives);
+    let sets_objective = own.is_some_and(|own| own.ttft.or(own.inter_token).is_some());
     let classes = pool.classes.iter().filter_map(|class| {
         let history = timeline.lanes.get(&(pool.name.clone(), class.name.clone()))?;
         Some(json!({"name": class.name, "best_effort": class.best_effort, "history": history, "missed": history.missed()}))
     });
     json!({
         "name": pool.name, "ttft_objective": pool.ttft_objective, "inter_token_objective": pool.inter_token_objective,
-        "backends": pool.backends, "classes": classes.collect::<Value>(),
+        "sets_objective": sets_objective, "backends": pool.backends, "classes": classes.collect::<Value>(),
     })
 }
 
@@ -126,7 +130,7 @@ pub fn overview(gateway: &Gateway, chosen: &str) -> Value {
         "replicas": sharing.replicas(),
         "traffic": timeline.traffic,
         "pools": pools.iter().map(|pool| pool.name.as_str()).collect::<Value>(),
-        "pool": chosen.map(|chosen| pool(chosen, &timeline)),
+        "pool": chosen.map(|chosen| pool(gateway, chosen, &timeline)),
         "recent": recent.collect::<Value>(),
     });
     let seconds: Vec<Arc<[Group]>> = timeline.seconds.iter().cloned().collect();

@@ -9,7 +9,8 @@ use chrono::{DateTime, Utc};
 use serde::Serialize;
 use tokio::time::MissedTickBehavior;
 
-use super::activity::Group;
+use super::activity::{Fate, Group};
+use crate::exchange::Outcome;
 use crate::state::Gateway;
 
 /// In samples: the charts, the tables, and the stretch that a percentile is taken over.
@@ -50,7 +51,7 @@ pub struct Timeline {
     pub seconds: VecDeque<Arc<[Group]>>,
     pub troubles: VecDeque<(DateTime<Utc>, Group)>,
     last: Seconds,
-    waiting: u64,
+    active: u64,
 }
 
 fn keep<T>(list: &mut VecDeque<T>, most: usize, item: T) {
@@ -59,17 +60,13 @@ fn keep<T>(list: &mut VecDeque<T>, most: usize, item: T) {
 }
 
 impl Lane {
-    /// Returns the requests dispatched since the last sample.
-    fn sample(&mut self, class: ClassSignals) -> u64 {
+    fn sample(&mut self, class: ClassSignals) {
         let (now, none) = (class.totals, Totals::default());
         let earlier = self.totals.front().unwrap_or(&none);
         let [ttft, inter_token] =
             [(&now.ttft, &earlier.ttft), (&now.inter_token, &earlier.inter_token)].map(
                 |(now, earlier)| now.since(earlier).quantile(0.95).map(|seconds| seconds as f32),
             );
-        let dispatched = now
-            .dispatched_requests
-            .saturating_sub(self.totals.back().unwrap_or(&none).dispatched_requests);
         keep(&mut self.queue_depth, CHARTED, class.queue_depth + class.held);
         keep(&mut self.ttft, CHARTED, ttft);
         keep(&mut self.inter_token, CHARTED, inter_token);
@@ -77,7 +74,6 @@ impl Lane {
             [now.ttft.count(), now.ttft_misses, now.inter_token.count(), now.inter_token_misses];
         keep(&mut self.counts, TABULATED, counts);
         keep(&mut self.totals, SMOOTHED, now);
-        dispatched
     }
 
     /// The parts of the last minute's streams that missed each objective, if there were any.
@@ -97,30 +93,34 @@ impl Timeline {
         clock: DateTime<Utc>,
         pools: Vec<PoolSignals>,
         mut groups: Vec<Group>,
+        active: u64,
     ) {
-        let (mut before, mut served, mut waiting) = (std::mem::take(&mut self.lanes), 0, 0);
+        let mut before = std::mem::take(&mut self.lanes);
         for pool in pools {
             for class in pool.classes {
                 let key = (pool.name.clone(), class.name.clone());
                 let mut lane = before.remove(&key).unwrap_or_default();
-                waiting += class.queue_depth + class.held;
-                served += lane.sample(class);
+                lane.sample(class);
                 self.lanes.insert(key, lane);
             }
         }
-        let refusals = |is_dry_run: bool| {
-            let own = groups.iter().filter(|group| {
-                group.fate.outcome.is_refusal() && group.fate.is_dry_run == is_dry_run
-            });
-            own.map(|group| group.requests).sum::<u64>()
+        let count = |is_wanted: fn(&Fate) -> bool| {
+            groups
+                .iter()
+                .filter(|group| is_wanted(&group.fate))
+                .map(|group| group.requests)
+                .sum::<u64>()
         };
         let span = now - std::mem::replace(&mut self.last, now);
-        let rate = |count: u64| (count as f64 / span * 10.0).round() / 10.0;
-        // What came in has been sent on, has been refused, or waits.
-        let offered = (served + refusals(false) + waiting)
-            .saturating_sub(std::mem::replace(&mut self.waiting, waiting));
+        let counts = [
+            // What came in has either ended or is still here.
+            (count(|_| true) + active).saturating_sub(std::mem::replace(&mut self.active, active)),
+            count(|fate| fate.outcome == Outcome::OK || fate.is_dry_run),
+            count(|fate| fate.outcome.is_refusal() && !fate.is_dry_run),
+            count(|fate| fate.is_dry_run),
+        ];
         let [offered, served, refused, would_refuse] =
-            [offered, served, refusals(false), refusals(true)].map(rate);
+            counts.map(|count| (count as f64 / span * 10.0).round() / 10.0);
         keep(&mut self.traffic, CHARTED, Traffic { offered, served, refused, would_refuse });
         groups.sort_by_key(|group| group.requests);
         for group in groups.iter().filter(|group| group.is_trouble()) {
@@ -137,7 +137,13 @@ pub async fn keep_timeline(gateway: Arc<Gateway>) {
     loop {
         ticks.tick().await;
         let (now, pools) = gateway.desk.decide(|admission, now| (now, admission.signals()));
-        gateway.timeline.lock().sample(now, Utc::now(), pools, gateway.activity.take());
+        gateway.timeline.lock().sample(
+            now,
+            Utc::now(),
+            pools,
+            gateway.activity.take(),
+            gateway.lifecycle.requests.get() as u64,
+        );
     }
 }
 
@@ -145,26 +151,44 @@ pub async fn keep_timeline(gateway: Arc<Gateway>) {
 mod tests {
     use super::*;
 
-    fn pool(name: &str, dispatched_requests: u64, queue_depth: u64) -> Vec<PoolSignals> {
-        let totals = Totals { dispatched_requests, ..Totals::default() };
-        let classes = vec![ClassSignals { queue_depth, totals, ..ClassSignals::default() }];
-        vec![PoolSignals { name: name.into(), classes, ..PoolSignals::default() }]
+    fn pool(name: &str) -> Vec<PoolSignals> {
+        vec![PoolSignals {
+            name: name.into(),
+            classes: vec![ClassSignals::default()],
+            ..PoolSignals::default()
+        }]
+    }
+
+    fn ended(outcome: Outcome, requests: u64) -> Group {
+        let fate = Fate { pool: None, class: None, outcome, is_dry_run: false };
+        let (id, quota) = (http::HeaderValue::from(0), Default::default());
+        Group { caller: None, fate, requests, tokens: 0, id, retry_after: None, quota }
     }
 
     #[test]
-    fn waiting_requests_are_offered_once_and_history_is_bounded() {
+    fn each_request_is_offered_once_and_history_is_bounded() {
         let (mut timeline, clock) = (Timeline::default(), DateTime::UNIX_EPOCH);
-        timeline.sample(1.0, clock, pool("a", 10, 30), Vec::new());
-        timeline.sample(3.0, clock, pool("a", 40, 0), Vec::new());
-        let rates: Vec<_> =
-            timeline.traffic.iter().map(|point| (point.offered, point.served)).collect();
-        assert_eq!(rates, [(40.0, 10.0), (0.0, 15.0)]);
+        timeline.sample(1.0, clock, pool("a"), vec![ended(Outcome::OK, 10)], 30);
+        timeline.sample(
+            3.0,
+            clock,
+            pool("a"),
+            vec![ended(Outcome::OK, 20), ended(Outcome("no_backend"), 10)],
+            0,
+        );
+        let rates: Vec<_> = timeline
+            .traffic
+            .iter()
+            .map(|point| [point.offered, point.served, point.refused])
+            .collect();
+        assert_eq!(rates, [[40.0, 10.0, 0.0], [0.0, 10.0, 5.0]]);
         for second in 4..1000 {
             timeline.sample(
                 second.into(),
                 clock,
-                pool(&second.min(500).to_string(), 0, 0),
+                pool(&second.min(500).to_string()),
                 Vec::new(),
+                0,
             );
         }
         let lengths: Vec<_> = timeline.lanes.values().map(|lane| lane.ttft.len()).collect();

@@ -1,9 +1,9 @@
 //! Reloads the configuration on SIGHUP, or when it or a file that it names changes.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anteroom_config::Host;
 use tokio::signal::unix::{SignalKind, signal};
@@ -12,6 +12,9 @@ use crate::state::Gateway;
 
 /// Polling follows symbolic links, so it sees a ConfigMap being swapped as well as an edit.
 const POLL: Duration = Duration::from_millis(250);
+/// A refused file is read again, since what it lacks may be a secret that has yet to appear. That
+/// waits this long, and many times as long as the reading took.
+const RETRY: Duration = Duration::from_secs(1);
 
 fn stamps(files: &[PathBuf]) -> Vec<Option<(u64, u64, i64, i64)>> {
     let stamp =
@@ -28,16 +31,23 @@ pub fn watch(
     let mut loaded = stamps(&files);
     Ok(async move {
         let Some(path) = path else { return };
-        let mut seen = loaded.clone();
+        let (mut seen, mut retry_at) = (loaded.clone(), None);
         loop {
             let asked = tokio::time::timeout(POLL, hangup.recv()).await.is_ok();
             let previous = std::mem::replace(&mut seen, stamps(&files));
             // A file is read only once it has stood still, or half of it might be.
-            if !asked && (seen == loaded || seen != previous) {
+            let (is_news, began) = (asked || seen != loaded, Instant::now());
+            let is_due = is_news || retry_at.is_some_and(|at| began >= at);
+            if !is_due || (!asked && seen != previous) {
                 continue;
             }
             loaded = seen.clone();
-            reload(&gateway, &path);
+            let result = anteroom_config::load(&path, &Host).map_err(Into::into);
+            let result = result.and_then(|config| gateway.reconfigure(config));
+            retry_at = result.is_err().then(|| began + RETRY + 20 * began.elapsed());
+            if is_news || result.is_ok() {
+                report(&gateway, &result);
+            }
             let named = gateway.plan.load().config.files.clone();
             if named != files {
                 (loaded, files) = (stamps(&named), named);
@@ -46,11 +56,8 @@ pub fn watch(
     })
 }
 
-fn reload(gateway: &Gateway, path: &Path) {
-    let result = anteroom_config::load(path, &Host)
-        .map_err(Into::into)
-        .and_then(|config| gateway.reconfigure(config));
-    match &result {
+fn report(gateway: &Gateway, result: &anyhow::Result<()>) {
+    match result {
         Ok(()) => tracing::info!("configuration reloaded"),
         Err(error) => tracing::error!(
             why = format!("{error:#}"),
