@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use anteroom_admission::{Arrival, Payment, Prefix, Quota};
 use anteroom_config::Mode;
+use bytes::Bytes;
 use foldhash::fast::FixedState;
 use http::request::Parts;
 use http::{Method, Request};
 use hyper::body::Incoming;
 use serde_json::json;
 
+use crate::desk::Turn;
 use crate::exchange::{Exchange, Outcome};
 use crate::forward::{Outbound, forward};
 use crate::inbound::body::{Lease, Upload};
@@ -145,7 +147,10 @@ async fn admit(
     exchange.record.quota = shared_quota.unwrap_or(quota);
     exchange.ticket = turn.ticket();
     let hide_usage = inspection.usage_switch.as_ref().is_some_and(|switch| !switch.is_on);
-    let body = rewrite(&body, &inspection, salt);
+    // A small body is a view of its connection's buffer, all of which it would hold while it waits.
+    let is_view = matches!(turn, Turn::Wait(..)) && body.len() as u64 <= SMALL_BODY;
+    let own = is_view.then(|| Bytes::copy_from_slice(&body));
+    let body = rewrite(own.as_ref().unwrap_or(&body), &inspection, salt);
     Ok((
         Outbound { turn, path: route.path, headers: head.headers, body, _lease: lease },
         hide_usage,
