@@ -60,21 +60,26 @@ async fn autoscalers_stop_at_what_would_be_admitted_and_would_fit() {
     assert_eq!((rig.replicas("a").await + rig.replicas("b").await, rig.pending().await), (8, 0));
     assert!(!cluster.kubectl("get events -A", "").unwrap().contains("FailedScheduling"));
 
-    // A rollout whose new pods find no node is no reason to shrink.
-    let selector =
-        |selector: Value| json!({"spec": {"template": {"spec": {"nodeSelector": selector}}}});
-    cluster.patch("deployment x -n a", selector(json!({"misspelt": "label"})));
-    eventually("a new pod to wait", async || (rig.pending().await > 0).then_some(())).await;
-    pause(3000).await;
-    assert_eq!(rig.replicas("a").await + rig.replicas("b").await, 8);
-    cluster.patch("deployment x -n a", selector(Value::Null));
-
     // K9
     let before = rig.replicas("a").await;
     gateway.set(None);
     rig.says("a", "Active", "False", "NoSignals").await;
     pause(5000).await;
     assert_eq!(rig.replicas("a").await, before);
+
+    // A rollout whose new pods find no node is no reason to shrink.
+    let (larger, before) = if before >= 4 { ("a", before) } else { ("b", 8 - before) };
+    gateway.set(Some(50.0));
+    rig.says(larger, "Active", "True", "Signals").await;
+    let select = |selector: Value| {
+        let patch = json!({"spec": {"template": {"spec": {"nodeSelector": selector}}}});
+        cluster.patch(&format!("deployment x -n {larger}"), patch);
+    };
+    select(json!({"misspelt": "label"}));
+    eventually("a new pod to wait", async || (rig.pending().await > 0).then_some(())).await;
+    pause(3000).await;
+    assert_eq!(rig.replicas(larger).await, before);
+    select(Value::Null);
     gateway.set(Some(0.0));
     rig.reaches("a", 0).await;
     rig.reaches("b", 0).await;

@@ -156,7 +156,7 @@ impl Drop for Process {
         if std::thread::panicking() {
             eprintln!("{}", log[log.len().saturating_sub(15)..].join("\n"));
         } else {
-            assert!(!log.iter().any(|line| line.contains("panicked")), "{log:#?}");
+            assert!(!log.iter().any(|line| line.contains("panicked at")), "{log:#?}");
         }
     }
 }
