@@ -5,6 +5,8 @@ use std::path::Path;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
+use crate::autoscaler::Autoscaler;
+use crate::policy::Policy;
 use crate::{Problem, Problems, yaml};
 
 pub const GROUP: &str = "anteroom.dev";
@@ -88,9 +90,8 @@ impl<S: Spec> Resource<S> {
 fn is_foreign(document: &yaml::Document) -> bool {
     let object = document.to_json();
     let header = ["apiVersion", "kind"].map(|field| object[field].as_str().map(str::to_lowercase));
-    let is_ours = |text: &str| {
-        ["anteroom", "gpupolicy", "inferenceautoscaler"].iter().any(|name| text.contains(name))
-    };
+    let names = ["anteroom", Policy::KIND, Autoscaler::KIND].map(str::to_lowercase);
+    let is_ours = |text: &str| names.iter().any(|name| text.contains(name));
     header.iter().all(|text| text.as_deref().is_some_and(|text| !is_ours(text)))
 }
 

@@ -62,6 +62,13 @@ pub enum Why {
     NoBackends,
 }
 
+impl Why {
+    /// Whether the count stands only because the pool's need cannot be judged.
+    pub fn is_holding(self) -> bool {
+        matches!(self, Self::NoSignals | Self::NoBackends)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Decision {
     /// Within the bounds. Whether there are GPUs for them is for the caller to find.
@@ -145,7 +152,7 @@ impl Scaler {
         self.peaks.note(now, needed, now + window);
         // A stretch counts for as long as all of it lies within the window.
         self.peaks.note(now, at(1.0), now - span + window);
-        if needed <= current && ![Why::NoSignals, Why::NoBackends].contains(&why) {
+        if needed <= current && !why.is_holding() {
             // The busiest minute is a margin in itself, so only the latest is given another.
             decision.needed =
                 self.peaks.highest().max(needed).max(at(spec.targets.utilization)).min(current);

@@ -84,10 +84,7 @@ fn request(http: &reqwest::Client, proxy: &Proxy, body: &Bytes) -> reqwest::Requ
 }
 
 async fn measure(proxy: &Proxy, workload: &Workload) -> f64 {
-    let (http, body) = (
-        reqwest::Client::builder().no_proxy().build().unwrap(),
-        body(workload.body_bytes, workload.streamed),
-    );
+    let (http, body) = (direct(), body(workload.body_bytes, workload.streamed));
     let client = async |_| {
         for _ in 0..workload.requests_each {
             let request = request(&http, proxy, &body);

@@ -18,7 +18,7 @@ impl Proxy {
     async fn start(name: &str, command: impl FnOnce(&str, &TempDir) -> Command) -> Self {
         let (address, folder) = (free_address(), tempfile::tempdir().unwrap());
         let process = Process::start(&mut command(&address, &folder));
-        let http = reqwest::Client::builder().no_proxy().build().unwrap();
+        let http = direct();
         let request = || {
             http.post(format!("http://{address}{CHAT}")).bearer_auth("sk-a").json(&chat()).send()
         };

@@ -296,8 +296,7 @@ async fn rules_and_mutations_about_nodes() {
         assert!(hook.refuses("sharedHeadroom", "a", sharing("0.2")).await.contains(why));
     }
     hook.trial("b", sharing("0.2")).await.unwrap();
-    let metrics =
-        direct().get(format!("{}/metrics", hook.admin)).send().await.unwrap().text().await.unwrap();
+    let metrics = hook.admin("/metrics").await.text().await.unwrap();
     assert!(
         metrics.contains("anteroom_node_headroom_bytes{node=\"shared-1\"} 20937965568"),
         "{metrics}"

@@ -260,12 +260,7 @@ impl Worker {
             ),
             (_, None) => ("Signals", format!("reading the pool `{pool}` from {count} gateway(s)")),
         };
-        Condition {
-            kind: "Active",
-            holds: ![Why::NoSignals, Why::NoBackends].contains(&why),
-            reason,
-            message,
-        }
+        Condition { kind: "Active", holds: !why.is_holding(), reason, message }
     }
 
     fn limit(&mut self, ceiling: Option<&Ceiling>, needed: u32) -> Option<Condition> {

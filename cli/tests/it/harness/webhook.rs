@@ -129,8 +129,7 @@ impl Webhook {
     }
 
     pub async fn admin(&self, path: &str) -> reqwest::Response {
-        let http = direct();
-        http.get(format!("{}{path}", self.admin)).bearer_auth("sesame").send().await.unwrap()
+        direct().get(format!("{}{path}", self.admin)).bearer_auth("sesame").send().await.unwrap()
     }
 
     async fn post(&self, namespace: &str, pod: Value, query: &str) -> Result<Value, String> {
