@@ -146,7 +146,7 @@ impl Reader<'_> {
             _ => return self.blame(field, "give exactly one of `env` and `file`"),
         };
         let Some(text) = text else { return };
-        let value = text.trim_start_matches('\u{feff}').trim();
+        let value = Secret::within(&text);
         if value.is_empty() || !value.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
             return self.blame(&field, "the secret must be one line of printable ASCII");
         }

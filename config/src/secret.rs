@@ -50,6 +50,11 @@ pub struct Secret {
 }
 
 impl Secret {
+    /// The secret in a file's text, without what editors put around it.
+    pub fn within(text: &str) -> &str {
+        text.trim_start_matches('\u{feff}').trim()
+    }
+
     pub fn expose(&self) -> &str {
         &self.value
     }

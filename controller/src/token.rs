@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use anteroom_config::Secret;
 use anyhow::{Context, ensure};
 
 #[derive(Clone)]
@@ -11,7 +12,8 @@ impl TokenFile {
     pub fn read(&self) -> anyhow::Result<String> {
         let text =
             std::fs::read_to_string(&self.0).with_context(|| self.0.display().to_string())?;
-        ensure!(!text.trim().is_empty(), "{} is empty", self.0.display());
-        Ok(text.trim().to_owned())
+        let token = Secret::within(&text);
+        ensure!(!token.is_empty(), "{} is empty", self.0.display());
+        Ok(token.to_owned())
     }
 }

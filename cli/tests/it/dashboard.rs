@@ -67,7 +67,7 @@ async fn the_gateway_s_page_takes_a_token_and_shows_names_as_text() {
 #[ignore = "needs Chromium and a Kubernetes control plane: make e2e"]
 async fn the_controller_s_page_says_who_was_denied_and_what_holds_scaling_back() {
     let token = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&token, "sesame\n").unwrap();
+    std::fs::write(&token, "\u{feff}sesame\n").unwrap();
     let webhook = Webhook::start(1, &["--admin-token-file", token.path().to_str().unwrap()]).await;
     let browser = Browser::open(&webhook.admin).await;
     browser.shows("", &["Admin token"]).await;

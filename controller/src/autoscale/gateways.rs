@@ -162,7 +162,8 @@ impl Gateways {
             .unwrap_or_default()
             .remove(key)
             .with_context(|| format!("Secret `{name}` has no `{key}`"))?;
-        self.token = Some(String::from_utf8_lossy(&token.0).trim().to_owned());
+        self.token =
+            Some(anteroom_config::Secret::within(&String::from_utf8_lossy(&token.0)).to_owned());
         self.token_read = Some(Instant::now());
         Ok(())
     }
