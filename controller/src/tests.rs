@@ -261,3 +261,24 @@ fn each_oom_kill_is_counted_once() {
     }
     assert_eq!(inventory.oom_kills["n"], 2);
 }
+
+#[test]
+fn pods_that_belong_on_a_node_are_not_kept_off_it_and_audit_patches_nothing() {
+    let is_changed = |mode: &str, pod: &Value| {
+        let (spec, mut own) =
+            (json!({"mode": mode, "mutations": {"keepOffGpuNodes": true}}), pod.clone());
+        broken(spec, "2026-01-01T00:00:00Z", &mut own);
+        own != *pod
+    };
+    let plain = pod("p", json!({"containers": [gpus(0)], "tolerations": [{"operator": "Exists"}]}));
+    assert_eq!(["Enforce", "Audit"].map(|mode| is_changed(mode, &plain)), [true, false]);
+    for (part, field, value) in [
+        ("metadata", "ownerReferences", json!([{"kind": "DaemonSet", "name": "d"}])),
+        ("metadata", "annotations", json!({"kubernetes.io/config.mirror": "hash"})),
+        ("spec", "nodeName", json!("a")),
+    ] {
+        let mut pinned = plain.clone();
+        pinned[part][field] = value;
+        assert!(!is_changed("Enforce", &pinned), "{field}");
+    }
+}

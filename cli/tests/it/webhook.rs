@@ -122,6 +122,27 @@ async fn rules_about_the_pod_itself() {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs a Kubernetes control plane: make e2e"]
+async fn workloads_are_judged_by_their_kind_and_only_when_their_template_changes() {
+    let hook = Webhook::start(1, &[]).await;
+    let apply = |object: Value| hook.cluster.kubectl("apply -f -", object);
+    let of = |gpus: u32| deployment(gpu_pod(gpus, json!({})));
+    let set = |gpus| merged(of(gpus), json!({"kind": "StatefulSet"}));
+    let job = |gpus| {
+        let pod = gpu_pod(gpus, json!({"spec": {"restartPolicy": "Never"}}));
+        json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "x"}, "spec": {"template": {"spec": pod["spec"]}}})
+    };
+    apply(of(2)).unwrap();
+    hook.policy(json!({"maxGpusPerPod": 1, "maxGpusPerPodByOwner": {"Job": 4}})).await;
+    for over in [of(3), set(2), job(5)] {
+        assert!(apply(over).unwrap_err().contains("gpusPerPod"));
+    }
+    for within in [merged(of(2), json!({"spec": {"replicas": 3}})), set(1), job(4)] {
+        apply(within).unwrap();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a Kubernetes control plane: make e2e"]
 async fn rules_that_count() {
     let hook = Webhook::start(2, &[]).await;
     hook.cluster.node("n", json!({}), json!({GPU: 2})).await;
@@ -395,6 +416,8 @@ fn review_judges_manifests_as_people_write_them() {
         !ok && said.contains("violates requiredLabels") && said.contains("violates gpusPerPod"),
         "{said}"
     );
+    let piped = finish(&mut anteroom(&["review", "--policy", policy]), &list).unwrap_err();
+    assert!(piped.contains("violates gpusPerPod"), "{piped}");
     let (ok, said) = review(
         merged(
             serving("--model llama-3.1-8b"),
