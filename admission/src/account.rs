@@ -1,11 +1,10 @@
 //! Keys and tenants: their buckets and their concurrency caps.
 
-use std::collections::BTreeSet;
-
 use anteroom_config::Limits;
 
 use crate::estimate::UsualOutput;
 use crate::registry::{Registry, TenantId};
+use crate::tickets::Tickets;
 use crate::{Bucket, KeyId, Rate, Reason, Refusal, Seconds, Sharing, Ticket};
 
 #[derive(Default)]
@@ -18,7 +17,7 @@ pub struct Account {
     pub spare: Option<u32>,
     pub running: u32,
     /// Those of them that started under a cap, to tell when it will next have room.
-    pub capped: BTreeSet<Ticket>,
+    pub(crate) capped: Tickets,
     pub waiting: u32,
 }
 
@@ -58,13 +57,15 @@ impl Account {
 
     pub fn start(&mut self, ticket: Ticket) {
         self.running += 1;
-        self.capped.extend(self.cap.map(|_| ticket));
+        if self.cap.is_some() {
+            self.capped.insert(ticket);
+        }
         self.spare = self.spare.map(|spare| spare.saturating_sub(1));
     }
 
     pub fn end(&mut self, ticket: Ticket) {
         self.running -= 1;
-        self.capped.remove(&ticket);
+        self.capped.remove(ticket);
     }
 
     pub fn in_use(&self) -> bool {
@@ -119,8 +120,9 @@ pub struct Quota {
 impl Quota {
     /// For each kind, the bucket that has less left.
     pub fn tighter(self, other: Self) -> Self {
-        let pick = |a: Option<Meter>, b: Option<Meter>| {
-            a.into_iter().chain(b).min_by(|a, b| a.level.total_cmp(&b.level))
+        let pick = |a: Option<Meter>, b: Option<Meter>| match (a, b) {
+            (Some(first), Some(second)) if second.level < first.level => b,
+            _ => a.or(b),
         };
         Self {
             requests: pick(self.requests, other.requests),

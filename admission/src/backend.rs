@@ -1,6 +1,5 @@
 //! One model server: whether it may be used, and whether it can take a request now.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -8,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::estimate::Estimate;
 use crate::pacing::{Brief, Gate, Job, Others, Pacer};
 use crate::prefix::PrefixIndex;
-use crate::{Prefix, Seconds, Ticket};
+use crate::tickets::Tickets;
+use crate::{Prefix, Seconds};
 
 /// The cache assumed of an engine that does not state its size: what an 80 GB GPU has left
 /// beside a mid-sized model. A wrong guess is priced in, because "cached" has a learned cost.
@@ -31,7 +31,7 @@ pub enum Health {
 pub struct Backend {
     pub(crate) name: String,
     pub(crate) health: Health,
-    pub(crate) running: BTreeSet<Ticket>,
+    pub(crate) running: Tickets,
     pub(crate) pacer: Pacer,
     pub(crate) prefixes: PrefixIndex,
     /// After it has refused work, nothing is sent until then, or until a request ends.

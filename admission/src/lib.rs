@@ -29,6 +29,7 @@ mod replicas;
 mod request;
 pub mod scaling;
 mod signals;
+mod tickets;
 
 pub use self::core::{Admission, Ids, TenantState};
 pub use account::{Meter, Quota};

@@ -169,7 +169,7 @@ impl Admission {
         request.run = None;
         let (claim, pool) = (request.claim, &mut self.pools[request.pool]);
         let backend = pool.backend_at(now, run.backend);
-        backend.running.remove(&ticket);
+        backend.running.remove(ticket);
         backend.pacer.remove(run.flight);
         pool.running -= 1;
         pool.queue.lanes[claim.class].correct(now, &claim, extra_cost);

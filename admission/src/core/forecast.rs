@@ -1,13 +1,12 @@
 //! Deadlines, and predictions of how long things will take.
 
-use std::collections::BTreeSet;
-
 use super::Admission;
 use crate::backend::Backend;
 use crate::pacing::{Gate, Job};
 use crate::pool::Pool;
 use crate::request::{Claim, Request};
-use crate::{BackendId, PoolId, Reason, Seconds, Ticket};
+use crate::tickets::Tickets;
+use crate::{BackendId, PoolId, Reason, Seconds};
 
 /// Room left for error in the predicted time to a first token.
 const FIRST_TOKEN_MARGIN: f64 = 1.15;
@@ -140,7 +139,7 @@ impl Admission {
     }
 
     /// How long until the first of these requests ends.
-    fn next_end(&self, now: Seconds, running: &BTreeSet<Ticket>, pool: &Pool) -> Seconds {
+    fn next_end(&self, now: Seconds, running: &Tickets, pool: &Pool) -> Seconds {
         if let Some(held) = pool.mix.held.get().filter(|_| running.len() > MOST_EXAMINED) {
             return held / running.len() as f64;
         }

@@ -7,8 +7,6 @@
 //! Within a tenant each key has its own line. A key or tenant at its concurrency cap is taken
 //! out of the ranking whole, so it blocks nobody and costs nothing to skip.
 
-use std::collections::VecDeque;
-
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
@@ -17,6 +15,7 @@ use super::returns::Returns;
 use crate::heap::Heap;
 use crate::registry::TenantId;
 use crate::request::Claim;
+use crate::tickets::Tickets;
 use crate::{KeyId, Seconds, Ticket};
 
 #[derive(Default)]
@@ -48,7 +47,7 @@ struct Flow {
     counter: f64,
     open: bool,
     /// All its waiters, oldest first, and their [`heft`].
-    tickets: VecDeque<Ticket>,
+    tickets: Tickets,
     heft: f64,
     /// The first waiter of each line that is open, newest first, and those lines' cost.
     heads: SmallVec<[Ticket; 1]>,
@@ -59,7 +58,7 @@ struct Flow {
 
 #[derive(Default)]
 struct Line {
-    tickets: VecDeque<Ticket>,
+    tickets: Tickets,
     work: f64,
     open: bool,
 }
@@ -68,17 +67,6 @@ struct Line {
 /// body could push others out and never be the one to go.
 fn heft(claim: &Claim) -> f64 {
     claim.cost + claim.bytes as f64 / 4.0
-}
-
-/// Keeps `tickets` sorted: a request sent back by a backend resumes its old place.
-fn insert(tickets: &mut VecDeque<Ticket>, ticket: Ticket) {
-    tickets.insert(tickets.partition_point(|&other| other < ticket), ticket);
-}
-
-fn remove(tickets: &mut VecDeque<Ticket>, ticket: Ticket) {
-    if let Ok(at) = tickets.binary_search(&ticket) {
-        tickets.remove(at);
-    }
 }
 
 impl Lane {
@@ -99,8 +87,8 @@ impl Lane {
         self.count += 1;
         self.bytes += claim.bytes;
         self.edit(now, claim, |flow, line| {
-            insert(&mut flow.tickets, ticket);
-            insert(&mut line.tickets, ticket);
+            flow.tickets.insert(ticket);
+            line.tickets.insert(ticket);
             flow.heft += heft(claim);
             line.work += claim.cost;
             [line.open, flow.open] = open;
@@ -111,8 +99,8 @@ impl Lane {
         self.count -= 1;
         self.bytes -= claim.bytes;
         self.edit(now, claim, |flow, line| {
-            remove(&mut flow.tickets, ticket);
-            remove(&mut line.tickets, ticket);
+            flow.tickets.remove(ticket);
+            line.tickets.remove(ticket);
             flow.heft -= heft(claim);
             line.work -= claim.cost;
         });
