@@ -26,7 +26,8 @@ pub fn request(input: &[u8]) {
         before[switch.object][switch.name] = true.into();
     }
     if let Some(fields) = before.as_object_mut() {
-        fields.retain(|name, _| name != "cache_salt" && !rewrite::steers_the_engine(name));
+        fields
+            .retain(|name, _| name != "cache_salt" && !rewrite::steers_the_engine(name.as_bytes()));
     }
     assert_eq!(serde_json::from_slice::<Value>(&sent).ok(), Some(before));
 }

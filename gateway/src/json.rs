@@ -6,6 +6,8 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use crate::marks::Marks;
+
 /// Deep enough for any tool schema, and shallow enough for any stack and any engine.
 pub const MAX_DEPTH: usize = 100;
 
@@ -52,7 +54,7 @@ impl<'a> Node<'a> {
     }
 
     /// The key with its escapes resolved, as an engine will read it.
-    pub fn name(&self) -> Cow<'a, str> {
+    pub fn name(&self) -> Cow<'a, [u8]> {
         unescape(self.key)
     }
 
@@ -62,12 +64,10 @@ impl<'a> Node<'a> {
 }
 
 /// Resolves the escapes in a string's content. What is not valid Unicode is left as written.
-pub fn unescape(text: &[u8]) -> Cow<'_, str> {
+pub fn unescape(text: &[u8]) -> Cow<'_, [u8]> {
     let quoted = || serde_json::from_slice::<String>(&[b"\"", text, b"\""].concat()).ok();
-    match text.contains(&b'\\').then(quoted).flatten() {
-        Some(resolved) => Cow::Owned(resolved),
-        None => String::from_utf8_lossy(text),
-    }
+    let resolved = text.contains(&b'\\').then(quoted).flatten();
+    resolved.map_or(Cow::Borrowed(text), |resolved| Cow::Owned(resolved.into_bytes()))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -80,7 +80,7 @@ pub enum Error {
 
 /// Calls `visit` for every value, a container after its contents. Does not check for UTF-8.
 pub fn walk<'a>(bytes: &'a [u8], visit: impl FnMut(Node<'a>)) -> Result<(), Error> {
-    let mut walker = Walker { bytes, at: 0, visit };
+    let mut walker = Walker { bytes, at: 0, marks: Marks::new(bytes), visit };
     walker.value(0, &[], None)?;
     match walker.peek() {
         None => Ok(()),
@@ -91,10 +91,12 @@ pub fn walk<'a>(bytes: &'a [u8], visit: impl FnMut(Node<'a>)) -> Result<(), Erro
 struct Walker<'a, F> {
     bytes: &'a [u8],
     at: usize,
+    marks: Marks<'a, false>,
     visit: F,
 }
 
 impl<'a, F: FnMut(Node<'a>)> Walker<'a, F> {
+    #[cold]
     fn expected(&self, expected: &'static str) -> Error {
         Error::Syntax { at: self.at, expected }
     }
@@ -167,25 +169,8 @@ impl<'a, F: FnMut(Node<'a>)> Walker<'a, F> {
     }
 
     fn string(&mut self) -> Result<(), Error> {
-        self.at += 1;
-        loop {
-            self.at += plain_run(&self.bytes[self.at..]);
-            self.at += match &self.bytes[self.at..] {
-                [b'"', ..] => {
-                    self.at += 1;
-                    return Ok(());
-                }
-                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
-                [b'\\', b'u', a, b, c, d, ..]
-                    if [a, b, c, d].iter().all(|x| x.is_ascii_hexdigit()) =>
-                {
-                    6
-                }
-                [b'\\', ..] => return Err(self.expected("a valid escape")),
-                [] => return Err(self.expected("a closing quote")),
-                _ => return Err(self.expected("an escape such as \\n for the control character")),
-            };
-        }
+        self.at = closing_quote(self.bytes, &mut self.marks, self.at + 1)? + 1;
+        Ok(())
     }
 
     fn number(&mut self) -> Result<Kind, Error> {
@@ -222,23 +207,27 @@ impl<'a, F: FnMut(Node<'a>)> Walker<'a, F> {
     }
 }
 
-/// How many bytes come before the first quote, backslash or control character. Nearly all of a
-/// large request passes through here.
-fn plain_run(bytes: &[u8]) -> usize {
-    use wide::u8x16;
-    let (blocks, rest) = bytes.as_chunks::<16>();
-    for (index, &block) in blocks.iter().enumerate() {
-        let block = u8x16::from_array(block);
-        let control = block.min(u8x16::splat(0x1f)).simd_eq(block);
-        let special =
-            control | block.simd_eq(u8x16::splat(b'"')) | block.simd_eq(u8x16::splat(b'\\'));
-        let mask = special.to_bitmask();
-        if mask != 0 {
-            return index * 16 + mask.trailing_zeros() as usize;
-        }
-    }
-    let plain = rest.iter().take_while(|&&byte| byte >= 0x20 && byte != b'"' && byte != b'\\');
-    blocks.len() * 16 + plain.count()
+/// The length of the string whose content `bytes` begin with.
+pub fn string_length(bytes: &[u8]) -> Option<usize> {
+    closing_quote(bytes, &mut Marks::new(bytes), 0).ok()
+}
+
+#[inline(never)]
+fn closing_quote(bytes: &[u8], marks: &mut Marks<false>, mut at: usize) -> Result<usize, Error> {
+    let expected = loop {
+        at = marks.find(at).unwrap_or(bytes.len());
+        at += match &bytes[at..] {
+            [b'"', ..] => return Ok(at),
+            [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
+            [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|x| x.is_ascii_hexdigit()) => {
+                6
+            }
+            [b'\\', ..] => break "a valid escape",
+            [] => break "a closing quote",
+            _ => break "an escape such as \\n for the control character",
+        };
+    };
+    Err(Error::Syntax { at, expected })
 }
 
 #[cfg(test)]
@@ -257,7 +246,7 @@ mod tests {
         walk(SAMPLE.as_bytes(), |node| found.extend((node.depth == 1).then_some(node))).unwrap();
         assert_eq!(found.len(), 2);
         assert_eq!(&SAMPLE[found[1].member()], r#""": {}"#);
-        assert_eq!(unescape(br"b\u0041"), "bA");
+        assert_eq!(*unescape(br"b\u0041"), *b"bA");
     }
 
     #[test]

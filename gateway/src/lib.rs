@@ -12,6 +12,7 @@ pub mod fuzz;
 mod handler;
 mod inbound;
 mod json;
+mod marks;
 mod observe;
 mod plan;
 mod process;

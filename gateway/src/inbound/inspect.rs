@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use anteroom_admission::Shape;
+use smallvec::SmallVec;
 
 use super::route::{Api, Dialect};
 use crate::json::{self, Kind, Node};
@@ -39,7 +40,7 @@ pub struct Inspection<'a> {
     pub streamed: bool,
     pub shape: Shape,
     /// The prompt's fields as written.
-    pub prompt: Vec<&'a [u8]>,
+    pub prompt: SmallVec<[&'a [u8]; 2]>,
     /// For a stream that reports usage only when asked.
     pub usage_switch: Option<UsageSwitch<'a>>,
 }
@@ -59,10 +60,16 @@ pub struct Fields<'a> {
     parent: &'static str,
     pub source: &'a [u8],
     pub list: Vec<Field<'a>>,
+    /// The [`bit`] of each name. Most of the names that are asked for are absent.
+    present: u64,
+}
+
+fn bit(name: &[u8]) -> u64 {
+    1 << ((name.len() + 7 * usize::from(name.first().copied().unwrap_or(0))) % 64)
 }
 
 pub struct Field<'a> {
-    pub name: Cow<'a, str>,
+    pub name: Cow<'a, [u8]>,
     pub node: Node<'a>,
     content: Content,
 }
@@ -134,9 +141,11 @@ impl<'a> Fields<'a> {
                 format!("An object has over {MAX_FIELDS} fields."),
             ));
         }
-        Ok(Self { parent, source, list })
+        let present = list.iter().fold(0, |present, field| present | bit(&field.name));
+        Ok(Self { parent, source, list, present })
     }
 
+    #[cold]
     fn mistake(&self, name: &str, what: &str) -> Rejection {
         let path = if self.parent.is_empty() {
             name.to_owned()
@@ -147,13 +156,28 @@ impl<'a> Fields<'a> {
     }
 
     /// Null counts as absent. A repeat is refused, since engines would read the other one.
+    #[inline]
     fn get(
         &self,
         name: &str,
         kinds: &[Kind],
         wanted: &str,
     ) -> Result<Option<&Field<'a>>, Rejection> {
-        let mut matches = self.list.iter().filter(|field| field.name == name);
+        if self.present & bit(name.as_bytes()) == 0 {
+            Ok(None)
+        } else {
+            self.find(name, kinds, wanted)
+        }
+    }
+
+    #[inline(never)]
+    fn find(
+        &self,
+        name: &str,
+        kinds: &[Kind],
+        wanted: &str,
+    ) -> Result<Option<&Field<'a>>, Rejection> {
+        let mut matches = self.list.iter().filter(|field| field.name == name.as_bytes());
         match (matches.next(), matches.next()) {
             (_, Some(_)) => Err(self.mistake(name, "is given twice")),
             (Some(field), _) if kinds.contains(&field.node.kind) => Ok(Some(field)),
@@ -164,7 +188,10 @@ impl<'a> Fields<'a> {
 
     fn text(&self, name: &str) -> Result<Option<Cow<'a, str>>, Rejection> {
         let field = self.get(name, &[Kind::String], "must be a string")?;
-        Ok(field.map(|field| json::unescape(field.node.text())))
+        Ok(field.map(|field| match json::unescape(field.node.text()) {
+            Cow::Borrowed(text) => String::from_utf8_lossy(text),
+            Cow::Owned(text) => String::from_utf8_lossy(&text).into_owned().into(),
+        }))
     }
 
     fn flag(&self, name: &str) -> Result<bool, Rejection> {
@@ -199,7 +226,7 @@ pub fn inspect(api: Api, body: &[u8]) -> Result<Inspection<'_>, Rejection> {
         return Err(Rejection::invalid(None, format!("The body is not UTF-8 at byte {at}.")));
     }
     let fields = Fields::parse("", body)?;
-    let (mut shape, mut prompt, mut prompts) = (Shape::default(), Vec::new(), 1);
+    let (mut shape, mut prompt, mut prompts) = (Shape::default(), SmallVec::new(), 1);
     for name in PROMPT_FIELDS {
         let (kinds, wanted): (&[Kind], _) = match name {
             "messages" | "tools" | "functions" => (&[Kind::Array], "must be a list"),

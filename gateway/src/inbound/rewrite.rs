@@ -9,16 +9,16 @@ use super::inspect::{Inspection, UsageSwitch};
 
 /// Fields by which a client could jump an engine's queue, reach other clients' state, give a
 /// prompt that is not counted, hide the token counts, or have work outlive its request.
-pub fn steers_the_engine(name: &str) -> bool {
+pub fn steers_the_engine(name: &[u8]) -> bool {
     matches!(
         name,
         // vLLM, and the Responses API
-        "priority" | "request_id" | "kv_transfer_params" | "ec_transfer_params" | "vllm_xargs"
-        | "prompt_embeds" | "background"
+        b"priority" | b"request_id" | b"kv_transfer_params" | b"ec_transfer_params" | b"vllm_xargs"
+        | b"prompt_embeds" | b"background"
         // SGLang
-        | "rid" | "lora_path" | "session_params" | "custom_logit_processor" | "extra_key" | "input_ids"
+        | b"rid" | b"lora_path" | b"session_params" | b"custom_logit_processor" | b"extra_key" | b"input_ids"
         // llama.cpp
-        | "id_slot" | "lora" | "response_fields"
+        | b"id_slot" | b"lora" | b"response_fields"
     )
 }
 
@@ -32,10 +32,10 @@ pub fn rewrite(body: &Bytes, inspection: &Inspection, salt: Option<Digest>) -> V
     let switch = inspection.usage_switch.as_ref().filter(|switch| !switch.is_on);
     let mut added: Vec<Vec<u8>> = switch.iter().map(|switch| switched_on(switch)).collect();
     added.extend(salt.map(|salt| format!(r#""cache_salt":"{salt}""#).into_bytes()));
-    let goes = |name: &str| {
+    let goes = |name: &[u8]| {
         steers_the_engine(name)
-            || name == "cache_salt"
-            || switch.is_some_and(|switch| switch.object == name)
+            || name == b"cache_salt"
+            || switch.is_some_and(|switch| switch.object.as_bytes() == name)
     };
     let fields = &inspection.fields.list;
     if added.is_empty() && !fields.iter().any(|field| goes(&field.name)) {
@@ -56,7 +56,8 @@ pub fn rewrite(body: &Bytes, inspection: &Inspection, salt: Option<Digest>) -> V
 
 fn switched_on(switch: &UsageSwitch) -> Vec<u8> {
     let mut member = format!(r#""{}":{{"{}":true"#, switch.object, switch.name).into_bytes();
-    for sibling in switch.siblings.list.iter().filter(|field| field.name != switch.name) {
+    for sibling in switch.siblings.list.iter().filter(|field| field.name != switch.name.as_bytes())
+    {
         member.push(b',');
         member.extend_from_slice(&switch.siblings.source[sibling.node.member()]);
     }

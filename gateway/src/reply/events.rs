@@ -6,6 +6,7 @@ use std::ops::Range;
 use anteroom_admission::Usage;
 use bytes::{Bytes, BytesMut};
 
+use super::mould::Mould;
 use super::usage::Counts;
 use crate::inbound::route::Api;
 use crate::json::{self, Kind};
@@ -33,6 +34,8 @@ pub struct EventMeter {
     partial: BytesMut,
     /// Part of the current event has been passed on.
     pub is_mid_event: bool,
+    /// The latest event that was a token and nothing else.
+    mould: Mould,
     chunks: u64,
     text_bytes: u64,
     counts: Counts,
@@ -47,7 +50,8 @@ pub struct EventMeter {
 #[derive(Default)]
 struct Facts<'a> {
     text_bytes: usize,
-    is_token: bool,
+    /// Where its last text lies.
+    text: Range<usize>,
     counts: Option<json::Node<'a>>,
     no_choices: bool,
     index: u32,
@@ -62,6 +66,7 @@ impl EventMeter {
             hide_usage,
             partial: BytesMut::new(),
             is_mid_event: false,
+            mould: Mould::default(),
             chunks: 0,
             text_bytes: 0,
             counts: Counts::default(),
@@ -88,6 +93,9 @@ impl EventMeter {
 
     /// Returns the events that `chunk` completes, less anything the client did not ask for.
     pub fn feed(&mut self, chunk: Bytes) -> Bytes {
+        if self.partial.is_empty() && self.count_if_alike(&chunk) {
+            return chunk;
+        }
         let complete = match self.partial.len() {
             0 if chunk.ends_with(b"\n\n") => chunk,
             held => {
@@ -128,16 +136,30 @@ impl EventMeter {
         }
     }
 
+    fn count(&mut self, text_bytes: usize) {
+        self.chunks += u64::from(text_bytes > 0);
+        self.text_bytes += text_bytes as u64;
+    }
+
+    fn count_if_alike(&mut self, event: &[u8]) -> bool {
+        self.mould.text_of(event).map(|text| self.count(text.len())).is_some()
+    }
+
     /// Meters one event. Returns a part of it to replace, if any.
     fn read(&mut self, event: &[u8]) -> Option<(Range<usize>, &'static [u8])> {
+        if self.count_if_alike(event) {
+            return None;
+        }
         let (offset, data) = data_of(event)?;
         if data.trim_ascii() == b"[DONE]" {
             self.is_complete = true;
             return None;
         }
         let facts = facts_of(self.api, data)?;
-        self.chunks += u64::from(facts.is_token);
-        self.text_bytes += facts.text_bytes as u64;
+        self.count(facts.text_bytes);
+        if facts.is_one_token() {
+            self.mould.cast(event, offset + facts.text.start..offset + facts.text.end);
+        }
         self.is_complete |= facts.is_last;
         if facts.is_error {
             self.fault = Some(if says_overloaded(data) { Fault::Overloaded } else { Fault::Other });
@@ -178,12 +200,12 @@ fn facts_of(api: Api, data: &[u8]) -> Option<Facts<'_>> {
     let mut facts = Facts::default();
     json::walk(data, |node| match (node.key, node.kind) {
         // The Responses API repeats all its text in later events, but never as a `delta`.
-        (b"delta", Kind::String) => facts.add_text(node.text()),
+        (b"delta", Kind::String) => facts.add_text(&node),
         (
             b"content" | b"text" | b"reasoning" | b"reasoning_content" | b"arguments" | b"thinking"
             | b"partial_json",
             Kind::String,
-        ) if api != Api::Responses => facts.add_text(node.text()),
+        ) if api != Api::Responses => facts.add_text(&node),
         (b"choices", Kind::Array) if node.depth == 1 => facts.no_choices = node.is_empty_array(),
         (b"index", Kind::Number) if node.depth == 3 && api == Api::Completions => {
             facts.index = serde_json::from_slice(node.raw).unwrap_or(0);
@@ -207,9 +229,16 @@ fn facts_of(api: Api, data: &[u8]) -> Option<Facts<'_>> {
 }
 
 impl Facts<'_> {
-    fn add_text(&mut self, text: &[u8]) {
-        self.text_bytes += text.len();
-        self.is_token |= !text.is_empty();
+    fn add_text(&mut self, node: &json::Node) {
+        if !node.text().is_empty() {
+            self.text_bytes += node.text().len();
+            self.text = node.value().start + 1..node.value().end - 1;
+        }
+    }
+
+    fn is_one_token(&self) -> bool {
+        let has_one_text = self.text_bytes > 0 && self.text_bytes == self.text.len();
+        has_one_text && self.counts.is_none() && !self.is_error && !self.is_last
     }
 }
 
@@ -267,6 +296,28 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn most_events_of_real_streams_are_known_by_their_mould() {
+        for capture in [VLLM, LLAMA] {
+            let mut meter = EventMeter::new(Api::Chat, false);
+            let known = capture.split_inclusive("\n\n").filter(|event| {
+                let is_known = meter.mould.text_of(event.as_bytes()).is_some();
+                meter.feed(event.to_string().into());
+                is_known
+            });
+            assert!(known.count() >= 13);
+        }
+    }
+
+    #[test]
+    fn events_that_hold_more_than_one_text_are_read_in_full_each_time() {
+        let event = |more: &str| format!("data: {{{more}\"text\":\"abc\"}}\n\n");
+        let two = event(r#""reasoning":"123456789","#);
+        assert_eq!(run(Api::Chat, false, &[&two, &two, &two]).1.tokens(), 6);
+        let usage = event(r#""choices":[],"usage":{"prompt_tokens":1},"#);
+        assert_eq!(run(Api::Chat, true, &[&usage, &usage]).0, "");
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 pub mod events;
 pub mod headers;
+mod mould;
 mod relay;
 pub mod skim;
 mod usage;

@@ -3,9 +3,10 @@
 //! Only a top-level object counts: replies echo tool schemas and tool calls, where a client
 //! could plant one of its own.
 
-use memchr::{memchr2, memchr3};
+use smallvec::SmallVec;
 
 use super::usage::Counts;
+use crate::marks::Marks;
 
 /// A usage object is a few hundred bytes; a larger one is not read.
 const MAX_OBJECT: usize = 4096;
@@ -16,66 +17,71 @@ pub struct Skimmer {
     /// In objects; arrays do not count.
     depth: usize,
     in_string: bool,
+    /// The last piece ended in a backslash.
     escaped: bool,
     /// The start of the latest string at the top level, which is the key of what follows it.
-    key: Vec<u8>,
+    key: SmallVec<[u8; MAX_KEY]>,
+    /// While within a usage object, what earlier pieces held of it.
     object: Option<Vec<u8>>,
     pub counts: Counts,
 }
 
 impl Skimmer {
-    pub fn feed(&mut self, mut bytes: &[u8]) {
-        while !bytes.is_empty() {
-            let stop = match (self.escaped, self.in_string) {
-                (true, _) => Some(0),
-                (_, true) => memchr2(b'"', b'\\', bytes),
-                (_, false) => memchr3(b'"', b'{', b'}', bytes),
-            };
-            let (piece, rest) = bytes.split_at(stop.map_or(bytes.len(), |at| at + 1));
-            bytes = rest;
-            self.keep(piece);
-            if std::mem::take(&mut self.escaped) {
-                continue;
-            }
-            match stop.map(|at| piece[at]) {
-                Some(b'\\') => self.escaped = true,
-                Some(b'"') => {
+    pub fn feed(&mut self, bytes: &[u8]) {
+        let (mut marks, mut next) = (Marks::<true>::new(bytes), usize::from(self.escaped));
+        // What this piece holds of the key, and where it starts to hold the object.
+        let (mut key, mut object_from) = (0..if self.is_in_key() { bytes.len() } else { 0 }, 0);
+        while let Some(at) = marks.find(next) {
+            next = at + 1;
+            match (bytes[at], self.in_string) {
+                (b'\\', true) => next += 1,
+                (b'"', _) => {
                     self.in_string = !self.in_string;
-                    if self.in_string && self.depth == 1 {
+                    if self.is_in_key() {
                         self.key.clear();
+                        key = next..bytes.len();
+                    } else if self.depth == 1 {
+                        key.end = at;
                     }
                 }
-                Some(b'{') => self.open(),
-                Some(_) => self.close(),
-                None => {}
+                (b'{', false) => {
+                    self.depth += 1;
+                    if self.depth == 2 {
+                        self.keep_key(&bytes[std::mem::take(&mut key)]);
+                        (self.object, object_from) =
+                            (Counts::is_named(&self.key).then(Vec::new), at);
+                    }
+                }
+                (b'}', false) => {
+                    self.depth = self.depth.saturating_sub(1);
+                    if self.depth == 1 {
+                        self.keep_object(&bytes[object_from..next]);
+                        let counts = self.object.take().and_then(|object| Counts::parse(&object));
+                        self.counts = counts.map_or(self.counts, |counts| self.counts.over(counts));
+                    }
+                }
+                _ => {}
             }
+        }
+        self.escaped = next > bytes.len();
+        if self.depth > 0 {
+            self.keep_key(&bytes[key]);
+            self.keep_object(&bytes[object_from..]);
         }
     }
 
-    fn keep(&mut self, piece: &[u8]) {
-        if self.in_string && self.depth == 1 {
-            self.key.extend(piece.iter().take(MAX_KEY - self.key.len()));
-        }
+    fn is_in_key(&self) -> bool {
+        self.in_string && self.depth == 1
+    }
+
+    fn keep_key(&mut self, piece: &[u8]) {
+        self.key.extend_from_slice(&piece[..piece.len().min(MAX_KEY - self.key.len())]);
+    }
+
+    fn keep_object(&mut self, piece: &[u8]) {
         self.object.take_if(|object| object.len() + piece.len() > MAX_OBJECT);
         if let Some(object) = &mut self.object {
             object.extend_from_slice(piece);
-        }
-    }
-
-    fn open(&mut self) {
-        if self.depth == 1 && self.key.strip_suffix(b"\"").is_some_and(Counts::is_named) {
-            let mut object = Vec::with_capacity(256);
-            object.push(b'{');
-            self.object = Some(object);
-        }
-        self.depth += 1;
-    }
-
-    fn close(&mut self) {
-        self.depth = self.depth.saturating_sub(1);
-        let ended = self.object.take_if(|_| self.depth == 1);
-        if let Some(counts) = ended.and_then(|object| Counts::parse(&object)) {
-            self.counts = self.counts.over(counts);
         }
     }
 }

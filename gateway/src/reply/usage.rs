@@ -37,7 +37,11 @@ impl Counts {
 
     /// TGI reports a reply that is not streamed in its headers.
     pub fn from_headers(headers: &HeaderMap) -> Option<Self> {
-        let count = |name| headers.get(name)?.to_str().ok()?.parse().ok();
+        // Hashing the name would cost more than looking through a reply's few headers.
+        let count = |name| {
+            let (_, value) = headers.iter().find(|(other, _)| other.as_str() == name)?;
+            value.to_str().ok()?.parse().ok()
+        };
         let completion_tokens = Some(count("x-generated-tokens")?);
         Some(Self { prompt_tokens: count("x-prompt-tokens"), completion_tokens, ..Self::default() })
     }
@@ -74,5 +78,31 @@ impl Counts {
             output: output.unwrap_or(0),
             cached: wide(cached.or(self.cache_read_input_tokens)),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_api_s_counts_are_read_and_impossible_ones_are_not() {
+        let read = |object: &str| {
+            let usage = Counts::parse(object.as_bytes())?.usage()?;
+            Some((usage.prompt, usage.output, usage.cached))
+        };
+        let responses =
+            r#"{"input_tokens":9,"input_tokens_details":{"cached_tokens":4},"output_tokens":2}"#;
+        assert_eq!(read(responses), Some((9, 2, Some(4))));
+        let tgi = r#"{"input_length":9,"generated_tokens":2,"best_of_sequences":[{"generated_tokens":7}]}"#;
+        assert_eq!(read(tgi), Some((9, 2, None)));
+        let nulls = r#"{"total_tokens":9,"completion_tokens":null,"prompt_tokens_details":null}"#;
+        assert_eq!(read(nulls), Some((9, 0, None)));
+        for count in ["-1", "1.5", "\"2\"", "4294967296", "{}"] {
+            assert_eq!(
+                read(&format!(r#"{{"prompt_tokens":9,"completion_tokens":{count}}}"#)),
+                None
+            );
+        }
     }
 }
