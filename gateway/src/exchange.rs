@@ -10,13 +10,13 @@ use http::header::{self, HeaderValue};
 use http::response::Parts;
 use http_body_util::{Either, Full};
 
-use crate::inbound::headers::REQUEST_ID;
+use crate::alarm::Alarm;
 use crate::inbound::route::Dialect;
 use crate::plan::Caller;
 use crate::process::{Phase, Watch};
 use crate::rejection::Rejection;
 use crate::reply::Reply;
-use crate::reply::headers::{ANTHROPIC_REQUEST_ID, DRY_RUN, QUEUE_MS, add_quota};
+use crate::reply::headers::{ANTHROPIC_REQUEST_ID, DRY_RUN, QUEUE_MS, REQUEST_ID, Stamper};
 use crate::sharing::Hold;
 use crate::state::Gateway;
 
@@ -52,9 +52,28 @@ impl From<&Rejection> for Outcome {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct RequestId([u8; 28]);
+
+impl RequestId {
+    pub fn random() -> Self {
+        let mut id = *b"req_0123456789abcdef01234567";
+        let _ = hex::encode_to_slice(&rand::random::<u128>().to_ne_bytes()[..12], &mut id[4..]);
+        Self(id)
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub fn as_str(&self) -> &str {
+        str::from_utf8(&self.0).unwrap_or_default()
+    }
+}
+
 /// What is logged and counted. It holds nothing that a client wrote but `client_id`.
 pub struct Record {
-    pub id: HeaderValue,
+    pub id: RequestId,
     pub client_id: Option<String>,
     pub began: Instant,
     pub route: &'static str,
@@ -75,6 +94,8 @@ pub struct Record {
 pub struct Exchange {
     pub gateway: Arc<Gateway>,
     pub watch: Arc<Watch>,
+    /// For the time limits on its body and its backend.
+    pub alarm: Alarm,
     pub record: Record,
     pub dialect: Dialect,
     /// Held from admission to the end.
@@ -88,15 +109,17 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn begin(gateway: Arc<Gateway>, watch: Arc<Watch>, headers: &http::HeaderMap) -> Self {
+    pub fn begin(
+        gateway: Arc<Gateway>,
+        watch: Arc<Watch>,
+        client_id: Option<&HeaderValue>,
+    ) -> Box<Self> {
         watch.waiting_for_backend();
+        let alarm = std::mem::take(&mut *watch.spare_alarm.lock());
         gateway.lifecycle.requests.enter();
-        let mut id = *b"req_0123456789abcdef01234567";
-        let _ = hex::encode_to_slice(rand::random::<[u8; 12]>(), &mut id[4..]);
-        let client_id =
-            headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(|id| id.len() <= 128);
+        let client_id = client_id.and_then(|id| id.to_str().ok()).filter(|id| id.len() <= 128);
         let record = Record {
-            id: HeaderValue::from_bytes(&id).unwrap_or(HeaderValue::from_static("req")),
+            id: RequestId::random(),
             client_id: client_id.map(str::to_owned),
             began: Instant::now(),
             route: "",
@@ -112,8 +135,9 @@ impl Exchange {
             quota: Quota::default(),
             settlement: Settlement::default(),
         };
-        Self {
+        Box::new(Self {
             gateway,
+            alarm,
             watch,
             record,
             dialect: Dialect::OpenAi,
@@ -122,11 +146,11 @@ impl Exchange {
             ending: Ending::Unsent,
             queued_at: None,
             concluded: false,
-        }
+        })
     }
 
     pub fn id(&self) -> &str {
-        self.record.id.to_str().unwrap_or_default()
+        self.record.id.as_str()
     }
 
     pub fn note_spared(&mut self, spared: Option<Spared>) {
@@ -166,19 +190,19 @@ impl Exchange {
     /// Adds the gateway's headers to a reply that is about to be sent.
     pub fn stamp(&mut self, head: &mut Parts) {
         self.record.status = Some(head.status);
-        let headers = &mut head.headers;
-        headers.insert(REQUEST_ID, self.record.id.clone());
+        let mut stamper = Stamper::new(&mut head.headers);
+        stamper.text(self.record.id.as_bytes()).set(REQUEST_ID);
         if self.dialect == Dialect::Anthropic {
-            headers.insert(ANTHROPIC_REQUEST_ID, self.record.id.clone());
+            stamper.text(self.record.id.as_bytes()).set(ANTHROPIC_REQUEST_ID);
         }
-        headers.insert(QUEUE_MS, (self.record.waited.as_millis() as u64).into());
-        add_quota(headers, &self.record.quota);
+        stamper.number(self.record.waited.as_millis() as u64).set(QUEUE_MS);
+        stamper.quota(&self.record.quota);
         if let Some(spared) = self.record.spared {
-            headers.insert(DRY_RUN, HeaderValue::from_static(spared));
+            stamper.text(spared.as_bytes()).set(DRY_RUN);
         }
         // Moves keep-alive clients to another process before this one closes on them.
         if self.gateway.lifecycle.phase() >= Phase::HandingOver {
-            headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+            stamper.text(b"close").set(header::CONNECTION);
         }
         self.waiting_for_client();
     }
@@ -222,6 +246,7 @@ impl Exchange {
         self.stop_waiting();
         self.settle(ending);
         self.gateway.observe(&self.record, outcome);
+        *self.watch.spare_alarm.lock() = std::mem::take(&mut self.alarm);
         self.watch.idle();
         self.gateway.lifecycle.requests.leave();
     }

@@ -6,13 +6,12 @@ use std::time::Instant;
 
 use anteroom_admission::{Ending, Reason};
 use bytes::Bytes;
-use http::header::{self, HeaderMap, HeaderValue};
-use http::{Response, StatusCode};
+use http::{HeaderMap, StatusCode};
 
 use crate::desk::Turn;
 use crate::exchange::Exchange;
 use crate::inbound::body::Lease;
-use crate::inbound::headers::{REQUEST_ID, is_withheld_from_backends, strip};
+use crate::inbound::headers::push_line;
 use crate::rejection::Rejection;
 use crate::upstream::{Backend, Failure, Link};
 
@@ -26,47 +25,49 @@ const MAX_ERROR_CHARS: usize = 500;
 pub struct Outbound {
     pub turn: Turn,
     pub path: &'static str,
-    pub headers: HeaderMap,
+    /// As HTTP/1.1 lines.
+    pub headers: Vec<u8>,
     pub body: Vec<Bytes>,
     pub _lease: Lease,
 }
 
+/// The backend's headers are left in `reply_headers`.
 pub async fn forward(
     exchange: &mut Exchange,
     outbound: Outbound,
-) -> Result<(Response<()>, Link), Rejection> {
+    reply_headers: &mut HeaderMap,
+) -> Result<(StatusCode, Link), Rejection> {
     let Outbound { mut turn, path, mut headers, body, _lease } = outbound;
-    strip(&mut headers, is_withheld_from_backends);
-    headers.insert(REQUEST_ID, exchange.record.id.clone());
-    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    push_line(&mut headers, "x-request-id", exchange.record.id.as_bytes());
+    push_line(&mut headers, "content-type", b"application/json");
     let mut attempts = 0;
     loop {
         let backend = wait_for(exchange, turn).await?;
         attempts += 1;
 
-        let reason =
-            match backend.post(path, &headers, &body, || exchange.ending = Ending::Cut(None)).await
-            {
-                Ok((reply, link)) => match reply.status() {
-                    StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
-                        exchange.overloaded();
-                        Reason::Overloaded
-                    }
-                    status if status.is_server_error() || status == StatusCode::UNAUTHORIZED => {
-                        exchange.ending = Ending::Rejected;
-                        return Err(Box::pin(explain(status, link)).await);
-                    }
-                    _ => return Ok((reply, link)),
-                },
-                Err(Failure::Unreachable) => Reason::NoBackend,
-                Err(Failure::Timeout) => return Err(Rejection::BackendTimeout),
-                Err(Failure::Broken) => {
-                    exchange.ending = Ending::Rejected;
-                    return Err(Rejection::BackendError(
-                        "The model server closed the connection. Retry.".into(),
-                    ));
+        let (alarm, sending) = (&mut exchange.alarm, || exchange.ending = Ending::Cut(None));
+        let reason = match backend.post(path, &headers, &body, reply_headers, alarm, sending).await
+        {
+            Ok((status, link)) => match status {
+                StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                    exchange.overloaded();
+                    Reason::Overloaded
                 }
-            };
+                _ if status.is_server_error() || status == StatusCode::UNAUTHORIZED => {
+                    exchange.ending = Ending::Rejected;
+                    return Err(Box::pin(explain(status, link)).await);
+                }
+                _ => return Ok((status, link)),
+            },
+            Err(Failure::Unreachable) => Reason::NoBackend,
+            Err(Failure::Timeout) => return Err(Rejection::BackendTimeout),
+            Err(Failure::Broken) => {
+                exchange.ending = Ending::Rejected;
+                return Err(Rejection::BackendError(
+                    "The model server closed the connection. Retry.".into(),
+                ));
+            }
+        };
         exchange.ending = Ending::Unsent;
         let Some(ticket) = exchange.ticket else { return Err(Rejection::Draining) };
         let desk = &exchange.gateway.desk;
@@ -112,7 +113,7 @@ async fn explain(status: StatusCode, mut link: Link) -> Rejection {
         return Rejection::BackendError(message.into());
     }
 
-    let body = tokio::time::timeout(link.silence(), link.connection.collect(MAX_ERROR_BYTES))
+    let body = tokio::time::timeout(link.silence, link.connection.collect(MAX_ERROR_BYTES))
         .await
         .ok()
         .flatten();

@@ -4,12 +4,14 @@
 //! `upstream` sends it, `reply` relays and meters the answer, and `observe` records it.
 
 mod admin;
+mod alarm;
 mod desk;
 mod exchange;
 mod forward;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod handler;
+mod hop;
 mod inbound;
 mod json;
 mod marks;

@@ -5,13 +5,12 @@ use std::sync::Arc;
 use anteroom_admission::{Ids, KeyId, PoolId};
 use anteroom_config::{Config, Digest};
 use foldhash::HashMap;
-use http::HeaderMap;
 use serde_json::{Value, json};
 use tokio_rustls::TlsAcceptor;
 
 use crate::inbound::body::Buffered;
-use crate::inbound::headers;
-use crate::observe::Metrics;
+use crate::inbound::headers::Headers;
+use crate::observe::{LatestSeries, Metrics};
 use crate::rejection::Rejection;
 use crate::sharing::{Account, Names};
 use crate::upstream::Fleet;
@@ -36,6 +35,7 @@ pub struct Caller {
     pub tenant: Arc<str>,
     /// The tenant as metrics name it.
     pub label: Arc<str>,
+    pub series: LatestSeries,
     /// The tenant's request bodies in memory.
     pub buffered: Arc<Buffered>,
     pub key: String,
@@ -94,6 +94,7 @@ impl Plan {
                     accounts,
                     tenant: name.clone(),
                     label: label.clone(),
+                    series: LatestSeries::default(),
                     buffered: buffered.clone(),
                     key: key.name,
                     class: class
@@ -142,9 +143,9 @@ impl Plan {
 
     /// SDKs insist on some key, so where none is configured any will do. Where some are, a
     /// wrong one is a mistake, not a wish to be anonymous.
-    pub fn authenticate(&self, headers: &HeaderMap) -> Option<&Arc<Caller>> {
-        let known = headers::keys(headers).find_map(|key| self.callers.get(&Digest::of(key)));
-        let keyless = || self.callers.is_empty() || headers::keys(headers).next().is_none();
+    pub fn authenticate(&self, headers: &Headers) -> Option<&Arc<Caller>> {
+        let known = headers.keys().find_map(|key| self.callers.get(&Digest::of(key)));
+        let keyless = || self.callers.is_empty() || headers.keys().next().is_none();
         known.or_else(|| self.anonymous.as_ref().filter(|_| keyless()))
     }
 

@@ -51,6 +51,7 @@ impl From<Refusal> for Rejection {
 }
 
 impl Rejection {
+    #[cold]
     pub fn invalid(param: Option<String>, message: impl Into<Cow<'static, str>>) -> Self {
         Self::Invalid { param, message: message.into() }
     }
@@ -145,6 +146,7 @@ impl Rejection {
         }
     }
 
+    #[cold]
     pub fn response(&self, dialect: Dialect, request_id: &str) -> Response<Bytes> {
         let mut response = json_response(&self.body(dialect, request_id));
         *response.status_mut() = self.status_and_code().0;

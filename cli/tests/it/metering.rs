@@ -136,6 +136,24 @@ async fn leaving_before_the_usage_does_not_dodge_the_charge() {
 }
 
 #[tokio::test]
+async fn one_key_s_requests_are_each_counted_under_their_own_labels() {
+    let (mut backend, gateway) = pair(json!({})).await;
+    let requests =
+        [("standard", 200), ("standard", 200), ("batch", 200), ("batch", 400), ("standard", 200)];
+    for (class, status) in requests {
+        let reply = go(gateway.post("a", CHAT, &chat()).header("x-anteroom-class", class));
+        backend.next().await.answer(status, json!({}));
+        reply.await.unwrap().bytes().await.unwrap();
+    }
+    for (class, outcome, count) in
+        [("standard", "ok", 3.0), ("batch", "ok", 1.0), ("batch", "backend_rejected", 1.0)]
+    {
+        gateway.reaches("requests_total", &[("class", class), ("outcome", outcome)], count).await;
+    }
+    gateway.reaches("request_duration_seconds_count", &[("class", "batch")], 2.0).await;
+}
+
+#[tokio::test]
 async fn a_backend_s_own_4xx_passes_unchanged_and_costs_no_tokens() {
     let (mut backend, gateway) = pair(json!({})).await;
     let (reply, said) =

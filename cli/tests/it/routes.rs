@@ -58,6 +58,33 @@ async fn steering_headers_and_fields_are_stripped_and_the_rest_passes() {
 }
 
 #[tokio::test]
+async fn headers_of_one_connection_and_a_backend_s_own_limits_go_no_further() {
+    let (mut backend, gateway) = pair(limits(json!({"requests_per_minute": 60}))).await;
+    let hop = [("connection", "keep-alive, X-Hop"), ("x-hop", "1"), ("proxy-authorization", "p")];
+    let sent =
+        hop.into_iter().chain([("x-kept", "1"), ("x-kept", "2"), ("content-type", "text/x")]);
+    let request = gateway.post("a", CHAT, &chat());
+    let reply = go(sent.fold(request, |request, (name, value)| request.header(name, value)));
+    let call = backend.next().await;
+    let all = |name| call.headers.get_all(name).iter().collect::<Vec<_>>();
+    assert!(hop.iter().all(|(name, _)| all(*name).is_empty()), "{:?}", call.headers);
+    assert_eq!(all("x-kept"), ["1", "2"]);
+    assert_eq!(all("content-type"), ["application/json"]);
+
+    let own =
+        [("x-ratelimit-limit-requests", "7"), ("x-ratelimit-limit-tokens", "7"), ("x-engine", "e")];
+    call.respond((hop, own, "{}"));
+    let reply = reply.await.unwrap();
+    let absent =
+        ["x-hop", "proxy-authorization", "x-ratelimit-limit-tokens", "x-kept", "authorization"];
+    assert!(absent.iter().all(|name| !reply.headers().contains_key(*name)), "{reply:?}");
+    assert_eq!(
+        ["x-ratelimit-limit-requests", "x-engine"].map(|name| header(&reply, name)),
+        ["60", "e"]
+    );
+}
+
+#[tokio::test]
 async fn a_cache_salt_is_scoped_to_its_tenant() {
     for isolate in [false, true] {
         let (mut backend, gateway) =

@@ -1,8 +1,9 @@
 //! Reads request bodies within bounds on size, total memory and time.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anteroom_config::Http;
 use bytes::{Bytes, BytesMut};
@@ -10,6 +11,7 @@ use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 
+use crate::alarm::Alarm;
 use crate::rejection::Rejection;
 
 /// How long an unwanted body is read and thrown away. Closing on a client that is still sending
@@ -72,8 +74,8 @@ pub struct Upload {
 }
 
 impl Upload {
-    pub fn new(body: Incoming, headers: &http::HeaderMap) -> Self {
-        Self { body: Some(body), awaits_continue: headers.contains_key(http::header::EXPECT) }
+    pub fn new(body: Incoming, awaits_continue: bool) -> Self {
+        Self { body: Some(body), awaits_continue }
     }
 
     pub fn declared_length(&self) -> Option<u64> {
@@ -84,6 +86,8 @@ impl Upload {
     pub async fn read(
         &mut self,
         limits: &Http,
+        alarm: &mut Alarm,
+        began: Instant,
         mut lease: Lease,
     ) -> Result<(Bytes, Lease), Rejection> {
         let declared = self.declared_length().unwrap_or(0);
@@ -111,9 +115,8 @@ impl Upload {
             Ok(())
         };
         let timeout = limits.body_timeout;
-        tokio::time::timeout(timeout.0, collect)
-            .await
-            .map_err(|_| Rejection::SlowBody(timeout))??;
+        let collected = alarm.within((began + timeout.0).into(), pin!(collect)).await;
+        collected.ok_or(Rejection::SlowBody(timeout))??;
         self.body = None;
         Ok((if joined.is_empty() { first } else { joined.freeze() }, lease))
     }

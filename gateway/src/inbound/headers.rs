@@ -3,19 +3,73 @@
 use anteroom_admin::bearer;
 use anteroom_admission::Seconds;
 use anteroom_config::Config;
-use http::header::{self, HeaderMap, HeaderName};
+use http::header::{self, HeaderMap, HeaderValue};
 
+use crate::hop::{self, Words};
 use crate::rejection::Rejection;
 
-const CLASS: HeaderName = HeaderName::from_static("x-anteroom-class");
-const QUEUE_TIMEOUT: HeaderName = HeaderName::from_static("x-anteroom-queue-timeout-ms");
-const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
-const RETRY_COUNT: HeaderName = HeaderName::from_static("x-stainless-retry-count");
-pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const CLASS: &str = "x-anteroom-class";
+const QUEUE_TIMEOUT: &str = "x-anteroom-queue-timeout-ms";
 
-/// The keys that the request presents; some clients fill one header with a placeholder.
-pub fn keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
-    bearer(headers).into_iter().chain(headers.get(API_KEY).map(|value| value.as_bytes()))
+/// A request's headers, sorted in one pass. Of one that is repeated, the first is read.
+#[derive(Default)]
+pub struct Headers<'a> {
+    bearer: Option<&'a [u8]>,
+    api_key: Option<&'a HeaderValue>,
+    class: Option<&'a HeaderValue>,
+    queue_timeout: Option<&'a HeaderValue>,
+    retry_count: Option<&'a HeaderValue>,
+    encoding: Option<&'a HeaderValue>,
+    pub request_id: Option<&'a HeaderValue>,
+    pub anthropic_version: Option<&'a HeaderValue>,
+    pub expect: Option<&'a HeaderValue>,
+    /// Those that a backend gets, as HTTP/1.1 lines.
+    pub passed: Vec<u8>,
+}
+
+impl<'a> Headers<'a> {
+    pub fn read(all: &'a HeaderMap) -> Self {
+        let mut read =
+            Self { bearer: bearer(all), passed: Vec::with_capacity(128), ..Self::default() };
+        let connection =
+            Words(all.get_all(header::CONNECTION).iter().map(HeaderValue::as_bytes).collect());
+        for (name, value) in all {
+            let name = name.as_str();
+            read.note(name, value);
+            if !is_withheld_from_backends(name) && !hop::ends_here(name, &connection) {
+                push_line(&mut read.passed, name, value.as_bytes());
+            }
+        }
+        read
+    }
+
+    fn note(&mut self, name: &str, value: &'a HeaderValue) {
+        let place = match name {
+            "x-api-key" => &mut self.api_key,
+            CLASS => &mut self.class,
+            QUEUE_TIMEOUT => &mut self.queue_timeout,
+            "x-stainless-retry-count" => &mut self.retry_count,
+            "content-encoding" => &mut self.encoding,
+            "x-request-id" => &mut self.request_id,
+            "anthropic-version" => &mut self.anthropic_version,
+            "expect" => &mut self.expect,
+            _ => return,
+        };
+        place.get_or_insert(value);
+    }
+
+    /// The keys that the request presents; some clients fill one header with a placeholder.
+    pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
+        self.bearer.into_iter().chain(self.api_key.map(HeaderValue::as_bytes))
+    }
+}
+
+/// `value` must hold no line break, as no `HeaderValue` does.
+pub fn push_line(lines: &mut Vec<u8>, name: &str, value: &[u8]) {
+    lines.extend_from_slice(name.as_bytes());
+    lines.extend_from_slice(b": ");
+    lines.extend_from_slice(value);
+    lines.extend_from_slice(b"\r\n");
 }
 
 /// How the client wants to wait.
@@ -28,22 +82,24 @@ pub struct Wishes {
 
 impl Wishes {
     /// A class above the key's own, `entitled`, is lowered to it.
-    pub fn read(headers: &HeaderMap, config: &Config, entitled: usize) -> Result<Self, Rejection> {
-        let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
-        if text(header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
+    pub fn read(headers: &Headers, config: &Config, entitled: usize) -> Result<Self, Rejection> {
+        fn text(value: Option<&HeaderValue>) -> Option<&str> {
+            value.map(|value| value.to_str().unwrap_or_default())
+        }
+        if text(headers.encoding).is_some_and(|coding| coding != "identity") {
             return Err(Rejection::invalid(
                 None,
                 "Compressed bodies are not accepted; send plain JSON.",
             ));
         }
-        let class = text(CLASS).map_or(Ok(entitled), |name| {
+        let class = text(headers.class).map_or(Ok(entitled), |name| {
             config.class_index(name).map(|asked| asked.max(entitled)).ok_or_else(|| {
                 let names: Vec<&str> =
                     config.classes.iter().map(|class| class.name.as_str()).collect();
                 Rejection::invalid(None, format!("`{CLASS}` must be one of {}.", names.join(", ")))
             })
         })?;
-        let max_wait = text(QUEUE_TIMEOUT).map(|millis| {
+        let max_wait = text(headers.queue_timeout).map(|millis| {
             let valid = millis.parse::<f64>().ok().filter(|millis| *millis >= 0.0);
             valid.map(|millis| millis / 1000.0).ok_or_else(|| {
                 Rejection::invalid(
@@ -52,40 +108,15 @@ impl Wishes {
                 )
             })
         });
-        let is_retry = text(RETRY_COUNT).is_some_and(|count| count != "0");
+        let is_retry = text(headers.retry_count).is_some_and(|count| count != "0");
         Ok(Self { class, max_wait: max_wait.transpose()?, is_retry })
     }
 }
 
-/// Removes the headers that concern one connection, and those for which `unwanted` holds.
-pub fn strip(headers: &mut HeaderMap, unwanted: fn(&str) -> bool) {
-    let listed = |name: &str| {
-        let lists =
-            headers.get_all(header::CONNECTION).iter().filter_map(|list| list.to_str().ok());
-        lists
-            .flat_map(|list| list.split(','))
-            .any(|listed| listed.trim().eq_ignore_ascii_case(name))
-    };
-    let has_list = headers.contains_key(header::CONNECTION);
-    let goes = |name: &str| {
-        matches!(
-            name,
-            "connection" | "keep-alive" | "te" | "trailer" | "transfer-encoding" | "upgrade"
-        ) || name.starts_with("proxy-")
-            || name.starts_with("x-anteroom-")
-            || unwanted(name)
-            || (has_list && listed(name))
-    };
-    let gone: Vec<HeaderName> =
-        headers.keys().filter(|name| goes(name.as_str())).cloned().collect();
-    for name in gone {
-        headers.remove(name);
-    }
-}
-
-/// Credentials; what would compress the reply past the meter; and what lets a client set its
-/// own priority, choose a rank or session, or keep a stream running after it has left.
-pub fn is_withheld_from_backends(name: &str) -> bool {
+/// Credentials; what the gateway writes itself; what would compress the reply past the meter; and
+/// what lets a client set its own priority, choose a rank or session, or keep a stream running
+/// after it has left.
+fn is_withheld_from_backends(name: &str) -> bool {
     matches!(
         name,
         "authorization"
@@ -94,7 +125,8 @@ pub fn is_withheld_from_backends(name: &str) -> bool {
             | "cookie"
             | "host"
             | "accept-encoding"
-            | "content-length"
+            | "content-type"
+            | "x-request-id"
             | "expect"
             | "x-vllm-priority"
             | "x-data-parallel-rank"

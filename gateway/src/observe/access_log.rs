@@ -58,7 +58,7 @@ impl AccessLog {
         let span = |span: Duration| millis(span.as_secs_f64());
         let line = Line {
             time: Utc::now().to_rfc3339_opts(SecondsFormat::Millis, true),
-            request_id: record.id.to_str().unwrap_or_default(),
+            request_id: record.id.as_str(),
             client_request_id: record.client_id.as_deref(),
             route: record.route,
             tenant: record.caller.as_ref().map(|caller| &*caller.tenant),

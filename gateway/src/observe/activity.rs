@@ -4,16 +4,15 @@ use std::sync::Arc;
 
 use anteroom_admission::{Quota, Seconds};
 use foldhash::HashMap;
-use http::HeaderValue;
 use parking_lot::Mutex;
 
-use crate::exchange::{Outcome, Record, WOULD_QUEUE};
+use crate::exchange::{Outcome, Record, RequestId, WOULD_QUEUE};
 use crate::plan::Caller;
 
 /// Past this many groups in one second, further callers are counted together.
 const MAX_GROUPS: usize = 1000;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone)]
 pub struct Fate {
     pub pool: Option<Arc<str>>,
     pub class: Option<Arc<str>>,
@@ -31,7 +30,7 @@ pub struct Group {
     pub requests: u64,
     pub tokens: u64,
     /// Of the first.
-    pub id: HeaderValue,
+    pub id: RequestId,
     /// Of the last.
     pub retry_after: Option<Seconds>,
     pub quota: Quota,
@@ -48,31 +47,35 @@ fn is_trouble(outcome: Outcome) -> bool {
     ![Outcome::OK, Outcome::CLIENT_CLOSED, Outcome::BACKEND_REJECTED].contains(&outcome)
 }
 
-/// By the caller's address, which its group keeps from being used again.
+/// The addresses of caller, pool and class, which their group keeps from being used again; the
+/// outcome; and whether that was only what would have happened.
+type Likeness = ([usize; 3], Outcome, bool);
+
 #[derive(Default)]
-pub struct Activity(Mutex<HashMap<(Option<usize>, Fate), Group>>);
+pub struct Activity(Mutex<HashMap<Likeness, Group>>);
+
+fn address<T: ?Sized>(shared: Option<&Arc<T>>) -> usize {
+    shared.map_or(0, |shared| Arc::as_ptr(shared).addr())
+}
 
 impl Activity {
     pub fn count(&self, record: &Record, outcome: Outcome) {
         // What really went wrong matters more than what would have.
         let spared = record.spared.filter(|&spared| spared != WOULD_QUEUE && !is_trouble(outcome));
-        let fate = Fate {
-            pool: record.pool.clone(),
-            class: record.class.clone(),
-            outcome: spared.map_or(outcome, Outcome),
-            is_dry_run: spared.is_some(),
-        };
-        let mut key = (record.caller.as_ref().map(|caller| Arc::as_ptr(caller).addr()), fate);
+        let (outcome, is_dry_run) = (spared.map_or(outcome, Outcome), spared.is_some());
+        let (pool, class) = (record.pool.as_ref(), record.class.as_ref());
+        let likeness =
+            |caller| ([address(caller), address(pool), address(class)], outcome, is_dry_run);
         let mut groups = self.0.lock();
-        if groups.len() >= MAX_GROUPS && !groups.contains_key(&key) {
-            key.0 = None;
-        }
-        let group = groups.entry(key).or_insert_with_key(|(address, fate)| Group {
-            caller: address.and(record.caller.clone()),
-            fate: fate.clone(),
+        let caller = record.caller.as_ref().filter(|&caller| {
+            groups.len() < MAX_GROUPS || groups.contains_key(&likeness(Some(caller)))
+        });
+        let group = groups.entry(likeness(caller)).or_insert_with(|| Group {
+            caller: caller.cloned(),
+            fate: Fate { pool: pool.cloned(), class: class.cloned(), outcome, is_dry_run },
             requests: 0,
             tokens: 0,
-            id: record.id.clone(),
+            id: record.id,
             retry_after: None,
             quota: Quota::default(),
         });

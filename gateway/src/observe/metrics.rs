@@ -42,6 +42,20 @@ struct ByClass {
 
 type Histograms = Family<ByClass, Histogram, fn() -> Histogram>;
 
+/// The series of a key's latest request that reached a backend, which its next one is likely to
+/// share. Looking each up by its labels costs more than admitting the request.
+#[derive(Default)]
+pub struct LatestSeries(Mutex<Option<Box<Series>>>);
+
+struct Series {
+    labels: ByOutcome,
+    requests: Counter,
+    /// Prompt and output.
+    tokens: [Counter; 2],
+    wait: Histogram,
+    duration: Histogram,
+}
+
 pub struct Metrics {
     pub(super) registry: Registry,
     requests: Family<ByOutcome, Counter>,
@@ -113,28 +127,49 @@ impl Metrics {
     }
 
     pub fn count(&self, record: &Record, outcome: Outcome) {
+        if let Some(spared) = record.spared {
+            self.dry_run.get_or_create(&self.labels(record, Outcome(spared))).inc();
+        }
+        let Some(caller) = record.caller.as_ref().filter(|_| record.settlement.requests > 0) else {
+            self.requests.get_or_create(&self.labels(record, outcome)).inc();
+            return;
+        };
+        let mut latest = caller.series.0.lock();
+        latest.take_if(|series| {
+            let ByOutcome { pool, class, outcome: ended, .. } = &series.labels;
+            (Some(pool), Some(class), *ended)
+                != (record.pool.as_ref(), record.class.as_ref(), outcome.0)
+        });
+        let series = latest.get_or_insert_with(|| self.series(self.labels(record, outcome)));
+        series.requests.inc();
+        series.tokens[0].inc_by(record.settlement.prompt);
+        series.tokens[1].inc_by(record.settlement.output);
+        series.wait.observe(record.waited.as_secs_f64());
+        series.duration.observe(record.began.elapsed().as_secs_f64());
+    }
+
+    fn labels(&self, record: &Record, outcome: Outcome) -> ByOutcome {
         let label = |name: Option<&Arc<str>>| name.unwrap_or(&self.none).clone();
-        let by_outcome = ByOutcome {
+        ByOutcome {
             pool: label(record.pool.as_ref()),
             class: label(record.class.as_ref()),
             tenant: label(record.caller.as_ref().map(|caller| &caller.label)),
             outcome: outcome.0,
-        };
-        self.requests.get_or_create(&by_outcome).inc();
-        if let Some(outcome) = record.spared {
-            self.dry_run.get_or_create(&ByOutcome { outcome, ..by_outcome.clone() }).inc();
         }
-        if record.settlement.requests == 0 {
-            return;
-        }
-        let ByOutcome { pool, class, tenant, .. } = by_outcome;
-        let mut by_kind = ByKind { pool, tenant, kind: "prompt" };
-        self.tokens.get_or_create(&by_kind).inc_by(record.settlement.prompt);
-        by_kind.kind = "output";
-        self.tokens.get_or_create(&by_kind).inc_by(record.settlement.output);
-        let by_class = ByClass { pool: by_kind.pool, class };
-        self.waits.get_or_create(&by_class).observe(record.waited.as_secs_f64());
-        self.durations.get_or_create(&by_class).observe(record.began.elapsed().as_secs_f64());
+    }
+
+    fn series(&self, labels: ByOutcome) -> Box<Series> {
+        let ByOutcome { pool, class, tenant, .. } = &labels;
+        let by_kind = |kind| ByKind { pool: pool.clone(), tenant: tenant.clone(), kind };
+        let by_class = ByClass { pool: pool.clone(), class: class.clone() };
+        Box::new(Series {
+            requests: self.requests.get_or_create_owned(&labels),
+            tokens: ["prompt", "output"]
+                .map(|kind| self.tokens.get_or_create_owned(&by_kind(kind))),
+            wait: self.waits.get_or_create_owned(&by_class),
+            duration: self.durations.get_or_create_owned(&by_class),
+            labels,
+        })
     }
 
     /// Notes the pools and classes of a configuration, the only source of new label values.

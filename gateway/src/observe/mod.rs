@@ -10,6 +10,6 @@ mod timeline;
 pub use access_log::AccessLog;
 pub use activity::Activity;
 pub use gauges::render;
-pub use metrics::Metrics;
+pub use metrics::{LatestSeries, Metrics};
 pub use overview::overview;
 pub use timeline::{Timeline, keep_timeline};

@@ -33,7 +33,7 @@ fn describe(group: &Group, requests: u64) -> Value {
     json!({
         "tenant": tenant(group), "key": group.caller.as_ref().map(|caller| &caller.key), "pool": fate.pool,
         "class": fate.class, "code": fate.outcome.0, "dry_run": fate.is_dry_run, "requests": requests,
-        "id": group.id.to_str().ok(), "retry_after": group.retry_after,
+        "id": group.id.as_str(), "retry_after": group.retry_after,
     })
 }
 

@@ -161,7 +161,7 @@ mod tests {
 
     fn ended(outcome: Outcome, requests: u64) -> Group {
         let fate = Fate { pool: None, class: None, outcome, is_dry_run: false };
-        let (id, quota) = (http::HeaderValue::from(0), Default::default());
+        let (id, quota) = (crate::exchange::RequestId::random(), Default::default());
         Group { caller: None, fate, requests, tokens: 0, id, retry_after: None, quota }
     }
 

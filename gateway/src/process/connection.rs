@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
@@ -27,31 +26,35 @@ const MAX_STREAMS_PER_CONNECTION: u32 = 1024;
 
 pub struct ClientPort(pub Arc<Gateway>);
 
+/// Counts a connection until it is dropped.
+struct Open(Arc<Gateway>);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.lifecycle.connections.leave();
+    }
+}
+
 #[async_trait]
 impl ServerApp for ClientPort {
+    /// Moves the connection to a task of its own, so that a token does not wake pingora's layers.
     async fn process_new(self: &Arc<Self>, stream: Stream, _: &ShutdownWatch) -> Option<Stream> {
-        let gateway = &self.0;
         let (limits, tls) = {
-            let plan = gateway.plan.load();
+            let plan = self.0.plan.load();
             (plan.config.http.clone(), plan.tls.clone())
         };
-        let _open = gateway.lifecycle.connections.hold();
-        if gateway.lifecycle.connections.get() > limits.max_connections as usize {
+        let connections = &self.0.lifecycle.connections;
+        connections.enter();
+        let open = Open(self.0.clone());
+        if connections.get() > limits.max_connections as usize {
             return None;
         }
         let watch = Watch::new(&limits);
         match tls {
-            None => serve(gateway, watch, stream).await,
-            // Boxed, so that plain connections do not carry room for TLS state.
+            None => serve(open, watch, stream),
             Some(tls) => {
-                Box::pin(async {
-                    if let Ok(Ok(stream)) =
-                        tokio::time::timeout(limits.body_timeout.0, tls.accept(stream)).await
-                    {
-                        serve(gateway, watch, stream).await;
-                    }
-                })
-                .await
+                let handshake = tokio::time::timeout(limits.body_timeout.0, tls.accept(stream));
+                serve(open, watch, handshake.await.ok()?.ok()?);
             }
         }
         None
@@ -59,34 +62,34 @@ impl ServerApp for ClientPort {
 }
 
 fn serve(
-    gateway: &Arc<Gateway>,
+    open: Open,
     watch: Arc<Watch>,
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-) -> BoxFuture<'static, ()> {
+) {
     let mut builder = auto::Builder::new(StreamSpawner(watch.clone()));
     builder.http1().max_buf_size(MAX_HEADER_BYTES).header_read_timeout(None).writev(false);
     builder
         .http2()
         .max_header_list_size(MAX_HEADER_BYTES as u32)
         .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION);
-    let shared = gateway.clone();
+    let shared = open.0.clone();
     // The watch is looked up when the future first runs, which for HTTP/2 is in the stream's task.
     let service =
-        service_fn(move |request| handle(shared.clone(), request).map(Ok::<_, Infallible>).boxed());
+        service_fn(move |request| handle(shared.clone(), request).map(Ok::<_, Infallible>));
     let mut connection =
         Box::pin(builder.serve_connection(TokioIo::new(stream), service).into_owned());
-    let mut closing = Box::pin(gateway.lifecycle.closing.clone().cancelled_owned().fuse());
-    let (gateway, mut is_listening) = (gateway.clone(), false);
+    let mut closing = Box::pin(open.0.lifecycle.closing.clone().cancelled_owned().fuse());
+    let mut is_listening = false;
     let run = std::future::poll_fn(move |context| {
         // Polling the token takes a lock that all threads share, so not at every chunk.
-        let may_close = !is_listening || gateway.lifecycle.phase() >= Phase::HandingOver;
+        let may_close = !is_listening || open.0.lifecycle.phase() >= Phase::HandingOver;
         is_listening = true;
         if may_close && closing.as_mut().poll(context).is_ready() {
             connection.as_mut().graceful_shutdown();
         }
         connection.as_mut().poll(context).map(drop)
     });
-    watch.guard(run.boxed()).boxed()
+    tokio::spawn(watch.guard(run));
 }
 
 pub struct AdminPort(pub axum::Router);

@@ -64,18 +64,6 @@ impl Count {
         self.0.fetch_sub(1, SeqCst);
     }
 
-    /// Counts one until the result is dropped.
-    pub fn hold(&self) -> impl Drop + Send {
-        struct Held<'a>(&'a Count);
-        impl Drop for Held<'_> {
-            fn drop(&mut self) {
-                self.0.leave();
-            }
-        }
-        self.enter();
-        Held(self)
-    }
-
     /// Waits for it to reach zero, at most `limit`.
     async fn emptied(&self, limit: Duration) {
         let empty = async {

@@ -12,8 +12,13 @@ use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 use anteroom_config::Http;
+use parking_lot::Mutex;
+
+use crate::alarm::Alarm;
 
 const NEVER: u64 = u64::MAX;
+/// The write timeout, counted from when the task next rests. Most pieces are taken before that.
+const ONCE_BLOCKED: u64 = NEVER - 1;
 
 static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
 
@@ -29,6 +34,8 @@ pub struct Watch {
     /// HTTP/2 streams, each under a watch of its own.
     streams: AtomicUsize,
     expired: AtomicBool,
+    /// Passed from one request to the next, which then need not set a timer.
+    pub spare_alarm: Mutex<Alarm>,
 }
 
 fn millis_from_now(span: Duration) -> u64 {
@@ -48,6 +55,7 @@ impl Watch {
             deadline,
             streams: 0.into(),
             expired: false.into(),
+            spare_alarm: Mutex::default(),
         })
     }
 
@@ -61,7 +69,7 @@ impl Watch {
     }
 
     pub fn waiting_for_reader(&self) {
-        self.deadline.store(millis_from_now(self.write_timeout), Relaxed);
+        self.deadline.store(ONCE_BLOCKED, Relaxed);
     }
 
     pub fn idle(&self) {
@@ -77,13 +85,16 @@ impl Watch {
     pub async fn guard(self: Arc<Self>, task: impl Future) {
         let shortest = self.idle_timeout.min(self.write_timeout);
         let mut task = pin!(CURRENT.scope(self.clone(), task));
-        let mut alarm = pin!(tokio::time::sleep(shortest));
+        let (mut alarm, mut next_look) = (Alarm::default(), Instant::now() + shortest);
         std::future::poll_fn(|context| {
             if task.as_mut().poll(context).is_ready() {
                 return Poll::Ready(());
             }
+            if self.deadline.load(Relaxed) == ONCE_BLOCKED {
+                self.deadline.store(millis_from_now(self.write_timeout), Relaxed);
+            }
             loop {
-                ready!(alarm.as_mut().poll(context));
+                ready!(alarm.poll_until(context, next_look.into()));
                 let deadline = if self.streams.load(Relaxed) > 0 {
                     NEVER
                 } else {
@@ -95,7 +106,7 @@ impl Watch {
                     self.expired.store(true, Relaxed);
                     return Poll::Ready(());
                 }
-                alarm.as_mut().reset(tokio::time::Instant::now() + left.min(shortest));
+                next_look = Instant::now() + left.min(shortest);
             }
         })
         .await;
@@ -108,7 +119,8 @@ pub struct StreamSpawner(pub Arc<Watch>);
 
 impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for StreamSpawner {
     fn execute(&self, stream: F) {
-        let connection = self.0.clone();
+        // Boxed, or each future around it would keep room for a copy.
+        let (connection, stream) = (self.0.clone(), Box::pin(stream));
         connection.streams.fetch_add(1, Relaxed);
         tokio::spawn(async move {
             Watch::with(connection.idle_timeout, connection.write_timeout).guard(stream).await;

@@ -3,21 +3,20 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use anteroom_admission::Ending;
 use bytes::Bytes;
-use http::header::{self, HeaderValue};
+use http::StatusCode;
+use http::header::{self, HeaderMap, HeaderValue};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::{Either, Full};
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::time::Instant;
 
 use super::events::{EventMeter, Fault};
-use super::headers::{ACCEL_BUFFERING, is_withheld_from_clients};
+use super::headers::{ACCEL_BUFFERING, remove_quota};
 use super::skim::Skimmer;
 use super::usage::Counts;
 use crate::exchange::{Exchange, Outcome};
-use crate::inbound::headers::strip;
 use crate::inbound::route::Api;
 use crate::rejection::Rejection;
 use crate::upstream::Link;
@@ -30,7 +29,7 @@ pub type Reply = http::Response<Either<Full<Bytes>, Box<Relay>>>;
 pub struct BrokeOff;
 
 enum Meter {
-    Events(EventMeter),
+    Events(Box<EventMeter>),
     Whole(Skimmer),
     /// An error from the backend, which has nothing to count.
     None,
@@ -38,25 +37,26 @@ enum Meter {
 
 pub struct Relay {
     api: Api,
-    exchange: Exchange,
+    exchange: Box<Exchange>,
     meter: Meter,
     /// `None` once the backend's part is over. Dropping it unfinished cancels the work.
     source: Option<Link>,
-    silence: Duration,
-    waiting_since: Option<Instant>,
-    alarm: Option<Pin<Box<Sleep>>>,
+    /// While the backend is silent, when it will have been so for too long.
+    deadline: Option<Instant>,
 }
 
 impl Relay {
     pub fn start(
         api: Api,
         hide_usage: bool,
-        exchange: Exchange,
-        reply: http::Response<()>,
+        mut exchange: Box<Exchange>,
+        status: StatusCode,
+        headers: HeaderMap,
         link: Link,
     ) -> Reply {
-        let (mut head, ()) = reply.into_parts();
-        strip(&mut head.headers, is_withheld_from_clients);
+        let (mut head, ()) = http::Response::new(()).into_parts();
+        (head.status, head.headers) = (status, headers);
+        remove_quota(&mut head.headers);
         let content_type = head.headers.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes);
         let meter = if !head.status.is_success() {
             Meter::None
@@ -65,28 +65,19 @@ impl Relay {
             head.headers
                 .entry(header::CACHE_CONTROL)
                 .or_insert(HeaderValue::from_static("no-cache"));
-            Meter::Events(EventMeter::new(api, hide_usage))
+            Meter::Events(Box::new(EventMeter::new(api, hide_usage)))
         } else {
             let mut skimmer = Skimmer::default();
             skimmer.counts = Counts::from_headers(&head.headers).unwrap_or_default();
             Meter::Whole(skimmer)
         };
-        let mut exchange = exchange;
         exchange.stamp(&mut head);
-        let (silence, is_empty) = (link.silence(), link.connection.is_at_end());
-        let mut relay = Self {
-            api,
-            exchange,
-            meter,
-            source: Some(link),
-            silence,
-            waiting_since: None,
-            alarm: None,
-        };
+        let is_empty = link.connection.is_at_end();
+        let mut relay = Box::new(Self { api, exchange, meter, source: Some(link), deadline: None });
         if is_empty {
             relay.complete();
         }
-        http::Response::from_parts(head, Either::Right(Box::new(relay)))
+        http::Response::from_parts(head, Either::Right(relay))
     }
 
     fn pass(&mut self, data: Bytes) -> Bytes {
@@ -148,6 +139,7 @@ impl Relay {
         rest
     }
 
+    #[cold]
     fn fail(&mut self, rejection: &Rejection) -> Result<Bytes, BrokeOff> {
         if let Some(link) = self.source.take() {
             link.failed();
@@ -164,22 +156,10 @@ impl Relay {
         }
     }
 
-    /// Resolves when the backend has been silent too long. The timer is moved only when it
-    /// fires, not at every chunk.
-    fn poll_silence(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        let deadline = *self.waiting_since.get_or_insert_with(Instant::now) + self.silence;
-        let alarm = self.alarm.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
-        loop {
-            ready!(alarm.as_mut().poll(context));
-            if alarm.deadline() >= deadline {
-                return Poll::Ready(());
-            }
-            alarm.as_mut().reset(deadline);
-        }
-    }
-
     fn poll_data(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Bytes, BrokeOff>>> {
-        let Some(Link { connection, .. }) = &mut self.source else { return Poll::Ready(None) };
+        let Some(Link { connection, silence, .. }) = &mut self.source else {
+            return Poll::Ready(None);
+        };
         // Where closing ends the reply, only a stream's last event tells its end from a crash.
         let may_be_cut = connection.ends_by_closing()
             && matches!(&self.meter, Meter::Events(events) if !events.is_complete);
@@ -187,7 +167,7 @@ impl Relay {
             Poll::Ready(Ok(Some(data))) => {
                 // The slot is free by the time that the client sees the last byte.
                 let is_last = connection.is_at_end();
-                self.waiting_since = None;
+                self.deadline = None;
                 let data = self.pass(data);
                 let rest = if is_last { self.complete() } else { Bytes::new() };
                 Ok(if rest.is_empty() { data } else { [data, rest].concat().into() })
@@ -198,7 +178,8 @@ impl Relay {
             )),
             Poll::Pending => {
                 self.exchange.watch.waiting_for_backend();
-                ready!(self.poll_silence(context));
+                let deadline = self.deadline.get_or_insert_with(|| Instant::now() + *silence);
+                ready!(self.exchange.alarm.poll_until(context, *deadline));
                 self.fail(&Rejection::BackendTimeout)
             }
         }))

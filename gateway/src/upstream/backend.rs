@@ -1,6 +1,6 @@
 //! One backend, and sending a request to it.
 
-use std::io::Write;
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 use anteroom_admission::{BackendId, EngineReport, Health};
 use anteroom_config::BackendUrl;
 use bytes::Bytes;
-use http::Response;
-use http::header::{self, HeaderMap};
+use http::{HeaderMap, StatusCode};
 use parking_lot::Mutex;
 
 use super::connections::{Idle, connect};
-use super::fleet::Shared;
+use super::fleet::{Settings, Shared};
 use super::health::{Judge, Sign};
 use super::wire::{Connection, SendError};
+use crate::alarm::Alarm;
+use crate::inbound::headers::push_line;
 use crate::sharing::{Account, Names};
 
 pub struct Backend {
@@ -45,14 +46,11 @@ pub enum Failure {
 pub struct Link {
     backend: Arc<Backend>,
     pub connection: Connection,
-    silence: Duration,
+    /// How long the reply may pause.
+    pub silence: Duration,
 }
 
 impl Link {
-    pub fn silence(&self) -> Duration {
-        self.silence
-    }
-
     pub fn succeeded(self, was_stream: bool) {
         self.backend.idle.put(self.connection, was_stream);
         if !self.backend.is_clean.load(Relaxed) {
@@ -92,63 +90,70 @@ impl Backend {
         pool.max_concurrency_per_backend.map(|cap| names.backend(&pool.name, &self.name, cap))
     }
 
-    /// A request's line and headers. `headers` must hold none of those written here.
+    /// A request's line and headers. `lines` must hold none of those written here.
     pub(super) fn head(
         &self,
+        settings: &Settings,
         method: &str,
         path: &str,
-        headers: &HeaderMap,
+        lines: &[u8],
         body: &[Bytes],
     ) -> Vec<u8> {
-        let (settings, length) =
-            (self.shared.settings.load(), body.iter().map(Bytes::len).sum::<usize>());
-        let mut head = Vec::with_capacity(512);
-        let _ = write!(
-            head,
-            "{method} {}{path} HTTP/1.1\r\nhost: {}\r\ncontent-length: {length}\r\n",
-            self.url.prefix, self.host
-        );
-        let key = settings.authorization.iter().map(|key| (&header::AUTHORIZATION, key));
-        for (name, value) in headers.iter().chain(key) {
-            [name.as_ref(), b": ".as_slice(), value.as_bytes(), b"\r\n"]
-                .into_iter()
-                .for_each(|part| head.extend_from_slice(part));
+        let mut head = Vec::with_capacity(256 + lines.len());
+        for part in [method, " ", &self.url.prefix, path, " HTTP/1.1\r\n"] {
+            head.extend_from_slice(part.as_bytes());
         }
+        let length: usize = body.iter().map(Bytes::len).sum();
+        push_line(&mut head, "host", self.host.as_bytes());
+        push_line(&mut head, "content-length", itoa::Buffer::new().format(length).as_bytes());
+        if let Some(key) = &settings.authorization {
+            push_line(&mut head, "authorization", key.as_bytes());
+        }
+        head.extend_from_slice(lines);
         head.extend_from_slice(b"\r\n");
         head
     }
 
     /// Returns when the reply's headers have come. `sending` is called before the first byte goes.
     pub async fn post(
-        self: &Arc<Self>,
+        self: Arc<Self>,
         path: &str,
-        headers: &HeaderMap,
+        lines: &[u8],
         body: &[Bytes],
+        reply_headers: &mut HeaderMap,
+        alarm: &mut Alarm,
         mut sending: impl FnMut(),
-    ) -> Result<(Response<()>, Link), Failure> {
-        let (head, timeouts) =
-            (self.head("POST", path, headers, body), self.shared.settings.load().pool.timeouts);
+    ) -> Result<(StatusCode, Link), Failure> {
+        let (head, timeouts) = {
+            let settings = self.shared.settings.load();
+            (self.head(&settings, "POST", path, lines, body), settings.pool.timeouts)
+        };
         loop {
-            let reused = self.idle.take();
-            let is_fresh = reused.is_none();
-            let mut connection = match reused {
-                Some(connection) => connection,
-                None => Box::pin(self.connect()).await.ok_or(Failure::Unreachable)?,
+            let now = Instant::now();
+            let (mut connection, is_fresh, now) = match self.idle.take(now) {
+                Some(connection) => (connection, false, now),
+                None => (
+                    Box::pin(self.connect()).await.ok_or(Failure::Unreachable)?,
+                    true,
+                    Instant::now(),
+                ),
             };
             sending();
-            let (failure, why) =
-                match tokio::time::timeout(timeouts.response.0, connection.send(&head, body)).await
-                {
-                    Ok(Ok(reply)) => {
-                        return Ok((
-                            reply,
-                            Link { backend: self.clone(), connection, silence: timeouts.silence.0 },
-                        ));
-                    }
-                    Ok(Err(SendError::Unsent)) if !is_fresh => continue,
-                    Ok(Err(_)) => (Failure::Broken, "it closes connections without answering"),
-                    Err(_) => (Failure::Timeout, "requests time out"),
-                };
+            let deadline = now + timeouts.response.0;
+            let sent = alarm
+                .within(deadline.into(), pin!(connection.send(&head, body, reply_headers)))
+                .await;
+            let (failure, why) = match sent {
+                Some(Ok(status)) => {
+                    return Ok((
+                        status,
+                        Link { backend: self, connection, silence: timeouts.silence.0 },
+                    ));
+                }
+                Some(Err(SendError::Unsent)) if !is_fresh => continue,
+                Some(Err(_)) => (Failure::Broken, "it closes connections without answering"),
+                None => (Failure::Timeout, "requests time out"),
+            };
             self.see(Sign::Failed, why);
             return Err(failure);
         }

@@ -107,14 +107,14 @@ async fn watch_metrics(backend: &Backend) {
 }
 
 async fn get(backend: &Backend, idle: &Idle, path: &str) -> Result<(StatusCode, Vec<u8>), Sign> {
-    let mut connection = match idle.take() {
+    let mut connection = match idle.take(Instant::now()) {
         Some(connection) => connection,
         None => backend.connect().await.ok_or(Sign::Unreachable)?,
     };
-    let head = backend.head("GET", path, &HeaderMap::new(), &[]);
+    let head = backend.head(&backend.shared.settings.load(), "GET", path, &[], &[]);
     let fetch = async {
         Some((
-            connection.send(&head, &[]).await.ok()?.status(),
+            connection.send(&head, &[], &mut HeaderMap::new()).await.ok()?,
             connection.collect(MAX_PAGE).await?,
         ))
     };

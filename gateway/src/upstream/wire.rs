@@ -3,15 +3,20 @@
 //! hyper's client runs each connection in a task of its own, behind a channel. That costs two
 //! more wake-ups for every token, which is a fifth of what relaying one takes.
 
+use std::future::poll_fn;
 use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::{Buf, Bytes, BytesMut};
-use http::header::{self, HeaderMap, HeaderName, HeaderValue};
-use http::{Response, StatusCode};
-use httparse::Status;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use http::StatusCode;
+use http::header::{HeaderMap, HeaderName, HeaderValue};
+use httparse::{ParserConfig, Status};
+use smallvec::SmallVec;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::hop::{self, Words};
 
 /// Reads start small, since most are one event, and double while they come back full.
 const FIRST_READ: usize = 4 << 10;
@@ -19,6 +24,8 @@ const LARGEST_READ: usize = 128 << 10;
 /// Bounds a reply's headers, and any line of its chunk framing.
 const MAX_HEAD: usize = 64 << 10;
 const MAX_HEADERS: usize = 100;
+/// Up to this size, copying a request into one piece costs less than a gathering write.
+const SMALL_REQUEST: usize = 8 << 10;
 
 pub trait Transport: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Transport for T {}
@@ -50,6 +57,7 @@ pub enum SendError {
     Unanswered,
 }
 
+#[cold]
 fn malformed<E>(_: E) -> io::Error {
     io::ErrorKind::InvalidData.into()
 }
@@ -84,78 +92,112 @@ impl Connection {
         if let Next::Bytes(left) = self.next { Some(left) } else { None }
     }
 
-    /// Returns when the reply's headers have come.
-    pub async fn send(&mut self, head: &[u8], body: &[Bytes]) -> Result<Response<()>, SendError> {
+    /// Returns when the reply's headers have come, and leaves in `headers` those that concern more
+    /// than this connection.
+    pub async fn send(
+        &mut self,
+        head: &[u8],
+        body: &[Bytes],
+        headers: &mut HeaderMap,
+    ) -> Result<StatusCode, SendError> {
         self.read_size = FIRST_READ;
+        let mut sent = 0;
         // A backend that refuses a large body may answer and close before all of it is sent.
-        let is_sent = self.write(head, body).await.is_ok();
+        let is_sent =
+            poll_fn(|context| self.poll_write(context, head, body, &mut sent)).await.is_ok();
         self.keeps_alive = is_sent;
         let error = if is_sent { SendError::Unanswered } else { SendError::Unsent };
         loop {
-            match self.parse_head().map_err(|_| error)? {
-                Some(reply) if reply.status().is_informational() => {}
-                Some(reply) => return Ok(reply),
-                None => std::future::poll_fn(|context| self.poll_more(context))
-                    .await
-                    .map_err(|_| error)?,
+            match self.parse_head(headers).map_err(|_| error)? {
+                Some(status) if status.is_informational() => {}
+                Some(status) => return Ok(status),
+                None => poll_fn(|context| self.poll_more(context)).await.map_err(|_| error)?,
             }
         }
     }
 
-    async fn write(&mut self, head: &[u8], body: &[Bytes]) -> io::Result<()> {
-        let mut slices: Vec<IoSlice> =
-            [head].into_iter().chain(body.iter().map(AsRef::as_ref)).map(IoSlice::new).collect();
-        let mut rest = slices.as_mut_slice();
-        while !rest.is_empty() {
-            match self.transport.write_vectored(rest).await? {
-                0 => return Err(io::ErrorKind::WriteZero.into()),
-                written => IoSlice::advance_slices(&mut rest, written),
+    /// Writes what lies beyond the first `sent` bytes.
+    fn poll_write(
+        &mut self,
+        context: &mut Context<'_>,
+        head: &[u8],
+        body: &[Bytes],
+        sent: &mut usize,
+    ) -> Poll<io::Result<()>> {
+        let mut transport = Pin::new(&mut *self.transport);
+        let pieces = || std::iter::once(head).chain(body.iter().map(AsRef::as_ref));
+        let length = pieces().map(<[u8]>::len).sum();
+        while *sent < length {
+            let written = if length <= SMALL_REQUEST {
+                let mut whole = SmallVec::<[u8; SMALL_REQUEST]>::new();
+                for piece in pieces() {
+                    whole.extend_from_slice(piece);
+                }
+                transport.as_mut().poll_write(context, &whole[*sent..])
+            } else {
+                let mut slices: Vec<IoSlice> = pieces().map(IoSlice::new).collect();
+                let mut rest = slices.as_mut_slice();
+                IoSlice::advance_slices(&mut rest, *sent);
+                transport.as_mut().poll_write_vectored(context, rest)
+            };
+            match ready!(written)? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                written => *sent += written,
             }
         }
-        self.transport.flush().await
+        transport.poll_flush(context)
     }
 
-    fn parse_head(&mut self) -> io::Result<Option<Response<()>>> {
+    fn parse_head(&mut self, headers: &mut HeaderMap) -> io::Result<Option<StatusCode>> {
         if self.buffer.is_empty() {
             return Ok(None);
         }
-        let mut fields = [httparse::EMPTY_HEADER; MAX_HEADERS];
-        let mut parsed = httparse::Response::new(&mut fields);
-        let Status::Complete(length) = parsed.parse(&self.buffer).map_err(malformed)? else {
-            return Ok(None);
-        };
-        // With room for the headers that the gateway adds.
-        let mut headers = HeaderMap::with_capacity(parsed.headers.len() + 10);
+        let mut fields = [MaybeUninit::uninit(); MAX_HEADERS];
+        let mut parsed = httparse::Response::new(&mut []);
+        let status = ParserConfig::default().parse_response_with_uninit_headers(
+            &mut parsed,
+            &self.buffer,
+            &mut fields,
+        );
+        let Status::Complete(length) = status.map_err(malformed)? else { return Ok(None) };
+        let (mut connection, mut coding, mut declared) = (Words::default(), Words::default(), None);
+        for field in parsed.headers.iter() {
+            if field.name.eq_ignore_ascii_case("connection") {
+                connection.0.push(field.value);
+            } else if field.name.eq_ignore_ascii_case("transfer-encoding") {
+                coding.0.push(field.value);
+            } else if field.name.eq_ignore_ascii_case("content-length") {
+                declared.get_or_insert(field.value);
+            }
+        }
+        headers.clear();
         for field in parsed.headers.iter() {
             let name = HeaderName::from_bytes(field.name.as_bytes()).map_err(malformed)?;
-            headers.append(name, HeaderValue::from_bytes(field.value).map_err(malformed)?);
+            if !hop::ends_here(name.as_str(), &connection) {
+                headers.append(name, HeaderValue::from_bytes(field.value).map_err(malformed)?);
+            }
         }
         let status = StatusCode::from_u16(parsed.code.unwrap_or(0)).map_err(malformed)?;
-        let says = |name, word: &str| {
-            headers.get(name).and_then(|value| value.to_str().ok()).is_some_and(|value| {
-                value.split(',').any(|part| part.trim().eq_ignore_ascii_case(word))
-            })
-        };
-        self.keeps_alive &= parsed.version == Some(1) && !says(header::CONNECTION, "close");
-        self.next = match headers.get(header::CONTENT_LENGTH) {
+        self.keeps_alive &= parsed.version == Some(1) && !connection.contains("close");
+        self.next = match declared {
             _ if status.is_informational() || matches!(status.as_u16(), 204 | 304) => Next::Nothing,
-            _ if says(header::TRANSFER_ENCODING, "chunked") => Next::ChunkSize,
-            Some(length) => match length.to_str().map_err(malformed)?.parse().map_err(malformed)? {
-                0 => Next::Nothing,
-                length => Next::Bytes(length),
-            },
+            _ if coding.contains("chunked") => Next::ChunkSize,
+            Some(length) => {
+                match str::from_utf8(length).map_err(malformed)?.parse().map_err(malformed)? {
+                    0 => Next::Nothing,
+                    length => Next::Bytes(length),
+                }
+            }
             None => Next::AllUntilClose,
         };
-        // The length that the client is told comes from the body as it is relayed.
-        headers.remove(header::CONTENT_LENGTH);
         self.buffer.advance(length);
-        let mut reply = Response::new(());
-        (*reply.status_mut(), *reply.headers_mut()) = (status, headers);
-        Ok(Some(reply))
+        Ok(Some(status))
     }
 
     fn poll_fill(&mut self, context: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        if self.buffer.capacity() - self.buffer.len() < self.read_size / 4 {
+        // Starting over keeps the reads within memory that is in the cache.
+        let is_reclaimed = self.buffer.is_empty() && self.buffer.try_reclaim(self.read_size);
+        if !is_reclaimed && self.buffer.capacity() - self.buffer.len() < self.read_size / 4 {
             self.buffer.reserve(self.read_size);
         }
         let read = ready!(tokio_util::io::poll_read_buf(
@@ -233,7 +275,7 @@ impl Connection {
     /// The rest of the body, unless it breaks off or is longer than `limit`.
     pub async fn collect(&mut self, limit: usize) -> Option<Vec<u8>> {
         let mut body = Vec::new();
-        while let Some(data) = std::future::poll_fn(|context| self.poll_data(context)).await.ok()? {
+        while let Some(data) = poll_fn(|context| self.poll_data(context)).await.ok()? {
             (body.len() + data.len() <= limit).then(|| body.extend_from_slice(&data))?;
         }
         Some(body)
@@ -242,6 +284,8 @@ impl Connection {
 
 #[cfg(test)]
 mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
     use super::*;
 
     /// Status, body and whether the connection can be used again, for a reply that arrives
@@ -253,7 +297,7 @@ mod tests {
             (!closes).then_some(theirs)
         });
         let mut connection = Connection::new(ours);
-        let status = connection.send(b"?", &[]).await.ok()?.status().as_u16();
+        let status = connection.send(b"?", &[], &mut HeaderMap::new()).await.ok()?.as_u16();
         let body = String::from_utf8(connection.collect(100).await?).unwrap();
         let _open = backend.await;
         Some((status, body, connection.is_usable()))
@@ -284,6 +328,27 @@ mod tests {
                     "{reply:?} by {step}"
                 );
             }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_request_arrives_whole_however_little_is_taken_at_a_time() {
+        for (size, step) in [(100, 7), (SMALL_REQUEST, 1000), (SMALL_REQUEST, 1 << 20)] {
+            let (ours, mut theirs) = tokio::io::duplex(step);
+            let body = [(0..size).map(|at| at as u8).collect(), Bytes::new(), "end".into()];
+            let expected = [b"head", &*body.concat()].concat();
+            let backend = tokio::spawn(async move {
+                let mut request = vec![0; size + 7];
+                theirs.read_exact(&mut request).await.unwrap();
+                let reply = "HTTP/1.1 103 Early Hints\r\nLink: a\r\n\r\n\
+                             HTTP/1.1 204 None\r\nConnection: X-Own\r\nX-Own: 1\r\nX-Kept: 2\r\n\r\n";
+                theirs.write_all(reply.as_bytes()).await.unwrap();
+                request
+            });
+            let mut headers = HeaderMap::new();
+            let status = Connection::new(ours).send(b"head", &body, &mut headers).await;
+            assert_eq!((status, backend.await.unwrap()), (Ok(StatusCode::NO_CONTENT), expected));
+            assert_eq!(headers.keys().collect::<Vec<_>>(), ["x-kept"]);
         }
     }
 
