@@ -31,8 +31,8 @@ impl<'a> Headers<'a> {
     pub fn read(all: &'a HeaderMap) -> Self {
         let mut read =
             Self { bearer: bearer(all), passed: Vec::with_capacity(128), ..Self::default() };
-        let connection =
-            Words(all.get_all(header::CONNECTION).iter().map(HeaderValue::as_bytes).collect());
+        let mut connection = Words::default();
+        all.get_all(header::CONNECTION).iter().for_each(|list| connection.add(list.as_bytes()));
         for (name, value) in all {
             let name = name.as_str();
             read.note(name, value);

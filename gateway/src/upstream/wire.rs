@@ -163,9 +163,9 @@ impl Connection {
         let (mut connection, mut coding, mut declared) = (Words::default(), Words::default(), None);
         for field in parsed.headers.iter() {
             if field.name.eq_ignore_ascii_case("connection") {
-                connection.0.push(field.value);
+                connection.add(field.value);
             } else if field.name.eq_ignore_ascii_case("transfer-encoding") {
-                coding.0.push(field.value);
+                coding.add(field.value);
             } else if field.name.eq_ignore_ascii_case("content-length") {
                 declared.get_or_insert(field.value);
             }
@@ -190,6 +190,7 @@ impl Connection {
             }
             None => Next::AllUntilClose,
         };
+        drop((connection, coding));
         self.buffer.advance(length);
         Ok(Some(status))
     }
