@@ -2,6 +2,7 @@
 //! certainly did not take the work.
 
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Instant;
 
 use anteroom_admission::{Ending, Reason};
@@ -44,6 +45,7 @@ pub async fn forward(
     loop {
         let backend = wait_for(exchange, turn).await?;
         attempts += 1;
+        let_others_run().await;
 
         let (alarm, sending) = (&mut exchange.alarm, || exchange.ending = Ending::Cut(None));
         let reason = match backend.post(path, &headers, &body, reply_headers, alarm, sending).await
@@ -104,6 +106,20 @@ async fn wait_for(exchange: &mut Exchange, mut turn: Turn) -> Result<Arc<Backend
             }
         };
     }
+}
+
+/// Requests that came together are all admitted before any is sent, since a send pushes our code
+/// out of the CPU's caches. hyper polls the task again anyway; `yield_now` would add a system call.
+async fn let_others_run() {
+    let mut has_paused = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut has_paused, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }
 
 /// Turns a backend's failure into ours, with its own words where it gave any.
