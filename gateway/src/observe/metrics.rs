@@ -43,7 +43,7 @@ struct ByClass {
 type Histograms = Family<ByClass, Histogram, fn() -> Histogram>;
 
 /// The series of a key's latest request that reached a backend, which its next one is likely to
-/// share. Looking each up by its labels costs more than admitting the request.
+/// share. Looking them up by their labels takes five hashes and five locks.
 #[derive(Default)]
 pub struct LatestSeries(Mutex<Option<Box<Series>>>);
 

@@ -129,17 +129,14 @@ impl Backend {
             (self.head(&settings, "POST", path, lines, body), settings.pool.timeouts)
         };
         loop {
-            let now = Instant::now();
-            let (mut connection, is_fresh, now) = match self.idle.take(now) {
-                Some(connection) => (connection, false, now),
-                None => (
-                    Box::pin(self.connect()).await.ok_or(Failure::Unreachable)?,
-                    true,
-                    Instant::now(),
-                ),
+            let reused = self.idle.take();
+            let is_fresh = reused.is_none();
+            let mut connection = match reused {
+                Some(connection) => connection,
+                None => Box::pin(self.connect()).await.ok_or(Failure::Unreachable)?,
             };
             sending();
-            let deadline = now + timeouts.response.0;
+            let deadline = Instant::now() + timeouts.response.0;
             let sent = alarm
                 .within(deadline.into(), pin!(connection.send(&head, body, reply_headers)))
                 .await;

@@ -24,8 +24,8 @@ const MAX_IDLE: usize = 1024;
 pub struct Idle(Mutex<VecDeque<(Connection, Instant)>>);
 
 impl Idle {
-    pub fn take(&self, now: Instant) -> Option<Connection> {
-        let mut idle = self.0.lock();
+    pub fn take(&self) -> Option<Connection> {
+        let (mut idle, now) = (self.0.lock(), Instant::now());
         loop {
             let newest = idle.iter().rposition(|(_, from)| *from <= now)?;
             let (mut connection, from) = idle.remove(newest)?;

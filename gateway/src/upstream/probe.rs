@@ -107,7 +107,7 @@ async fn watch_metrics(backend: &Backend) {
 }
 
 async fn get(backend: &Backend, idle: &Idle, path: &str) -> Result<(StatusCode, Vec<u8>), Sign> {
-    let mut connection = match idle.take(Instant::now()) {
+    let mut connection = match idle.take() {
         Some(connection) => connection,
         None => backend.connect().await.ok_or(Sign::Unreachable)?,
     };
