@@ -12,9 +12,8 @@ use http::{HeaderMap, StatusCode};
 use crate::desk::Turn;
 use crate::exchange::Exchange;
 use crate::inbound::body::Lease;
-use crate::inbound::headers::push_line;
 use crate::rejection::Rejection;
-use crate::upstream::{Backend, Failure, Link};
+use crate::upstream::{Backend, Failure, Link, push_line};
 
 /// Backends tried for one request.
 const MAX_ATTEMPTS: usize = 4;

@@ -7,6 +7,7 @@ use http::header::{self, HeaderMap, HeaderValue};
 
 use crate::hop::{self, Words};
 use crate::rejection::Rejection;
+use crate::upstream::push_line;
 
 const CLASS: &str = "x-anteroom-class";
 const QUEUE_TIMEOUT: &str = "x-anteroom-queue-timeout-ms";
@@ -62,14 +63,6 @@ impl<'a> Headers<'a> {
     pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
         self.bearer.into_iter().chain(self.api_key.map(HeaderValue::as_bytes))
     }
-}
-
-/// `value` must hold no line break, as no `HeaderValue` does.
-pub fn push_line(lines: &mut Vec<u8>, name: &str, value: &[u8]) {
-    lines.extend_from_slice(name.as_bytes());
-    lines.extend_from_slice(b": ");
-    lines.extend_from_slice(value);
-    lines.extend_from_slice(b"\r\n");
 }
 
 /// How the client wants to wait.

@@ -14,9 +14,8 @@ use parking_lot::Mutex;
 use super::connections::{Idle, connect};
 use super::fleet::{Settings, Shared};
 use super::health::{Judge, Sign};
-use super::wire::{Connection, SendError};
+use super::wire::{Connection, SendError, push_line};
 use crate::alarm::Alarm;
-use crate::inbound::headers::push_line;
 use crate::sharing::{Account, Names};
 
 pub struct Backend {

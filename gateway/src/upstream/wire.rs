@@ -57,6 +57,14 @@ pub enum SendError {
     Unanswered,
 }
 
+/// Adds a header. `value` must hold no line break, as no `HeaderValue` does.
+pub fn push_line(lines: &mut Vec<u8>, name: &str, value: &[u8]) {
+    lines.extend_from_slice(name.as_bytes());
+    lines.extend_from_slice(b": ");
+    lines.extend_from_slice(value);
+    lines.extend_from_slice(b"\r\n");
+}
+
 #[cold]
 fn malformed<E>(_: E) -> io::Error {
     io::ErrorKind::InvalidData.into()
