@@ -58,9 +58,7 @@ impl Site {
         let log = folder.path().join("access.log");
         let mut command = Command::new("sh");
         command.args(["-c", &format!("ulimit -d {MEMORY_CAP} && exec \"$@\" >\"$0\"")]).arg(&log);
-        let gateway =
-            Gateway::start_with(&config, command.args([env!("CARGO_BIN_EXE_anteroom"), "serve"]))
-                .await;
+        let gateway = Gateway::start_with(&config, command.args([&binary(), "serve"])).await;
         Self { gateway, log, config, backends, _folder: folder }
     }
 

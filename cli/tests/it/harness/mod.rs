@@ -50,8 +50,15 @@ pub async fn within<T>(
     }
 }
 
+pub const CARGO_BUILT: &str = env!("CARGO_BIN_EXE_anteroom");
+
+/// The binary under test: the one that `ANTEROOM_BINARY` names, or else cargo's.
+pub fn binary() -> String {
+    std::env::var("ANTEROOM_BINARY").unwrap_or_else(|_| CARGO_BUILT.to_owned())
+}
+
 pub fn anteroom(args: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_anteroom"));
+    let mut command = Command::new(binary());
     command.args(args);
     command
 }
