@@ -9,7 +9,8 @@ use crate::{Bucket, KeyId, Rate, Reason, Refusal, Seconds, Sharing, Ticket};
 
 #[derive(Default)]
 pub struct Account {
-    pub limits: Limits,
+    /// Read only when they or the number of gateways change, so kept out of a decision's way.
+    pub limits: Box<Limits>,
     requests: Option<Bucket>,
     tokens: Option<Bucket>,
     pub cap: Option<u32>,
@@ -25,7 +26,7 @@ impl Account {
     /// Puts `limits` into effect. Beside other gateways the buckets here are this one's share,
     /// kept for when it has to do without them.
     pub fn apply(&mut self, now: Seconds, sharing: Sharing) {
-        let limits = self.limits;
+        let limits = *self.limits;
         let requests = Rate::new(limits.requests_per_minute, limits.burst_requests);
         let tokens = Rate::new(limits.tokens_per_minute, limits.burst_tokens);
         for (bucket, rate) in [(&mut self.requests, requests), (&mut self.tokens, tokens)] {

@@ -18,6 +18,13 @@ pub type TenantId = Id<crate::account::Tenant>;
 pub type PoolId = Id<crate::pool::Pool>;
 pub type BackendId = Id<crate::backend::Backend>;
 
+impl<T> Id<T> {
+    /// Small and dense. Another entry gets it only after a [`Registry::sweep`].
+    pub(crate) fn slot(self) -> usize {
+        self.slot as usize
+    }
+}
+
 impl<T> Clone for Id<T> {
     fn clone(&self) -> Self {
         *self

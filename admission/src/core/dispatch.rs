@@ -79,9 +79,11 @@ impl Admission {
     pub(super) fn dequeue(&mut self, now: Seconds, ticket: Ticket) {
         let request = &self.requests[ticket.slot];
         let claim = request.claim;
-        self.deadlines.set(ticket.slot, None);
+        // Both are cold after a wait. Found by the claim and side by side, their cache misses overlap.
+        self.accounts.keys[claim.key].account.waiting -= 1;
+        self.accounts.tenants[claim.tenant].account.waiting -= 1;
         self.pools[request.pool].queue.lanes[claim.class].remove(now, ticket, &claim);
-        self.accounts.of_mut(claim.key).into_iter().for_each(|account| account.waiting -= 1);
+        self.deadlines.set(ticket.slot, None);
     }
 
     pub(super) fn start(

@@ -88,7 +88,7 @@ impl Admission {
             let tenant = tenants
                 .list(&entry.name, || Tenant { name: entry.name.clone(), ..Tenant::default() });
             tenants[tenant].weight = entry.weight;
-            tenants[tenant].account.limits = entry.limits;
+            *tenants[tenant].account.limits = entry.limits;
             let list_key = |key: &anteroom_config::Key| {
                 let create = || Key {
                     tenant,
@@ -97,7 +97,7 @@ impl Admission {
                 };
                 // No name holds a control character.
                 let id = keys.list(&format!("{}\n{}", entry.name, key.name), create);
-                keys[id].account.limits = key.limits;
+                *keys[id].account.limits = key.limits;
                 id
             };
             entry.keys.iter().map(list_key).collect()

@@ -13,7 +13,6 @@ use smallvec::SmallVec;
 use super::drain::Drain;
 use super::returns::Returns;
 use crate::heap::Heap;
-use crate::registry::TenantId;
 use crate::request::Claim;
 use crate::tickets::Tickets;
 use crate::{KeyId, Seconds, Ticket};
@@ -31,8 +30,9 @@ pub(crate) struct Lane {
     clock: f64,
     /// One flow per tenant and one line per key that has used the lane since the last reload.
     flows: Vec<Flow>,
-    flow_of: HashMap<TenantId, usize>,
-    lines: HashMap<KeyId, Line>,
+    /// By the tenant's slot, which only a reload gives to another. That also makes new lanes.
+    flow_of: Vec<Option<u32>>,
+    later_lines: HashMap<KeyId, Line>,
     /// Flows with a request that may run, by counter.
     ready: Heap<(f64, u64)>,
     ready_work: f64,
@@ -46,8 +46,13 @@ struct Flow {
     weight: f64,
     counter: f64,
     open: bool,
-    /// All its waiters, oldest first, and their [`heft`].
-    tickets: Tickets,
+    /// The first key's line is kept here. Many tenants have no other, and among thousands of
+    /// them a decision costs as much as the places in memory that it visits.
+    first_key: Option<KeyId>,
+    first_line: Line,
+    /// The waiters of its other keys, oldest first.
+    later_waiters: Tickets,
+    /// The [`heft`] of all its waiters.
     heft: f64,
     /// The first waiter of each line that is open, newest first, and those lines' cost.
     heads: SmallVec<[Ticket; 1]>,
@@ -61,6 +66,12 @@ struct Line {
     tickets: Tickets,
     work: f64,
     open: bool,
+}
+
+impl Flow {
+    fn newest(&self) -> Option<Ticket> {
+        self.first_line.tickets.back().max(self.later_waiters.back()).copied()
+    }
 }
 
 /// How much of the queue a request takes. Its bytes count as if they were prompt, or a padded
@@ -86,30 +97,32 @@ impl Lane {
     pub fn push(&mut self, now: Seconds, ticket: Ticket, claim: &Claim, open: [bool; 2]) {
         self.count += 1;
         self.bytes += claim.bytes;
-        self.edit(now, claim, |flow, line| {
-            flow.tickets.insert(ticket);
+        if let Some(waiters) = self.later_waiters(claim) {
+            waiters.insert(ticket);
+        }
+        self.edit(now, claim, heft(claim), |line, flow_open| {
             line.tickets.insert(ticket);
-            flow.heft += heft(claim);
             line.work += claim.cost;
-            [line.open, flow.open] = open;
+            [line.open, *flow_open] = open;
         });
     }
 
     pub fn remove(&mut self, now: Seconds, ticket: Ticket, claim: &Claim) {
         self.count -= 1;
         self.bytes -= claim.bytes;
-        self.edit(now, claim, |flow, line| {
-            flow.tickets.remove(ticket);
+        if let Some(waiters) = self.later_waiters(claim) {
+            waiters.remove(ticket);
+        }
+        self.edit(now, claim, -heft(claim), |line, _| {
             line.tickets.remove(ticket);
-            flow.heft -= heft(claim);
             line.work -= claim.cost;
         });
     }
 
     /// Follows a change in whether the claim's key and tenant may run more.
     pub fn set_open(&mut self, now: Seconds, claim: &Claim, open: [bool; 2]) {
-        if self.flow(claim).is_some_and(|flow| !flow.tickets.is_empty()) {
-            self.edit(now, claim, |flow, line| [line.open, flow.open] = open);
+        if self.flow(claim).and_then(Flow::newest).is_some() {
+            self.edit(now, claim, 0.0, |line, flow_open| [line.open, *flow_open] = open);
         }
     }
 
@@ -136,7 +149,7 @@ impl Lane {
     /// The greatest waiting heft per weight, and the newest request of the tenant that has it.
     pub fn heaviest(&self) -> Option<(f64, Ticket)> {
         let (negated, at) = self.loads.first()?;
-        Some((-negated, *self.flows[at].tickets.back()?))
+        Some((-negated, self.flows[at].newest()?))
     }
 
     /// The tenant's waiting heft per weight, were `claim` added.
@@ -168,32 +181,58 @@ impl Lane {
     }
 
     fn flow(&self, claim: &Claim) -> Option<&Flow> {
-        self.flow_of.get(&claim.tenant).map(|&at| &self.flows[at])
+        self.flow_of.get(claim.tenant.slot())?.map(|at| &self.flows[at as usize])
     }
 
     fn flow_index(&mut self, claim: &Claim) -> usize {
-        *self.flow_of.entry(claim.tenant).or_insert_with(|| {
-            self.flows.push(Flow { weight: claim.weight, ..Flow::default() });
-            self.flows.len() - 1
-        })
+        let slot = claim.tenant.slot();
+        if slot >= self.flow_of.len() {
+            self.flow_of.resize(slot + 1, None);
+        }
+        *self.flow_of[slot].get_or_insert_with(|| {
+            self.flows.push(Flow {
+                weight: claim.weight,
+                first_key: Some(claim.key),
+                ..Flow::default()
+            });
+            self.flows.len() as u32 - 1
+        }) as usize
     }
 
-    /// Changes a line and its flow, and brings every index up to date.
-    fn edit(&mut self, now: Seconds, claim: &Claim, change: impl FnOnce(&mut Flow, &mut Line)) {
+    /// Where the flow lists the claim's waiter, unless that is in its first line.
+    fn later_waiters(&mut self, claim: &Claim) -> Option<&mut Tickets> {
         let at = self.flow_index(claim);
-        let (flow, line) = (&mut self.flows[at], self.lines.entry(claim.key).or_default());
+        let flow = &mut self.flows[at];
+        (flow.first_key != Some(claim.key)).then_some(&mut flow.later_waiters)
+    }
+
+    /// Changes a line and whether its flow is open, and brings every index up to date.
+    fn edit(
+        &mut self,
+        now: Seconds,
+        claim: &Claim,
+        more_heft: f64,
+        change: impl FnOnce(&mut Line, &mut bool),
+    ) {
+        let at = self.flow_index(claim);
+        let flow = &mut self.flows[at];
+        let line = match flow.first_key == Some(claim.key) {
+            true => &mut flow.first_line,
+            false => self.later_lines.entry(claim.key).or_default(),
+        };
         let offer =
             |line: &Line| line.tickets.front().filter(|_| line.open).map(|&head| (head, line.work));
         let before = offer(line);
-        change(flow, line);
+        change(line, &mut flow.open);
         let after = offer(line);
         if before.map(|offer| offer.0) != after.map(|offer| offer.0) {
             let place = |heads: &[Ticket], head| heads.partition_point(|&other| other > head);
             before.inspect(|&(head, _)| _ = flow.heads.remove(place(&flow.heads, head)));
             after.inspect(|&(head, _)| flow.heads.insert(place(&flow.heads, head), head));
         }
+        flow.heft += more_heft;
         flow.open_work += after.map_or(0.0, |offer| offer.1) - before.map_or(0.0, |offer| offer.1);
-        self.loads.set(at, (!flow.tickets.is_empty()).then(|| -flow.heft / flow.weight));
+        self.loads.set(at, flow.newest().map(|_| -flow.heft / flow.weight));
         self.rank(now, at);
     }
 

@@ -30,6 +30,34 @@ fn a_full_queue_drops_the_newest_of_the_heaviest_tenant_in_the_lowest_class() {
 }
 
 #[test]
+fn a_tenant_loses_its_newest_waiter_whichever_key_it_has() {
+    let two_keys = "{name: a, keys: [{name: other, KEY}, ";
+    let mut rig = Rig::new(&one_slot("max_queue: 4").replace("{name: a, keys: [", two_keys));
+    rig.run(ASK);
+    let waiters = [0, 1, 0, 1].map(|key| rig.wait(Ask { key, class: "batch", ..ASK }));
+    for newest in waiters.into_iter().rev() {
+        rig.wait(Ask { tenant: 1, ..ASK });
+        assert_eq!(refusals(&mut rig), [(newest, Reason::QueueFull)]);
+    }
+}
+
+#[test]
+fn a_new_tenant_does_not_inherit_what_a_removed_one_used() {
+    let with = |name: &str| one_slot("max_queue: 4").replace("name: a,", &format!("name: {name},"));
+    let mut rig = Rig::new(&with("a"));
+    let ticket = rig.run(ASK);
+    rig.reload(&with("c"));
+    rig.finish(ticket, Ending::Served(Some(Usage { prompt: 900_000, output: 1, cached: None })));
+    rig.reload(&with("c"));
+    rig.reload(&with("d"));
+    let running = rig.run(Ask { tenant: 1, ..ASK });
+    rig.wait(Ask { tenant: 1, ..ASK });
+    let newcomer = rig.wait(ASK);
+    rig.finish(running, ASK.served());
+    assert!(matches!(rig.events()[..], [Event::Run(grant)] if grant.ticket == newcomer));
+}
+
+#[test]
 fn the_queue_is_bounded_in_bytes() {
     let mut rig = Rig::new(&one_slot("max_queue_bytes: 1000"));
     rig.run(Ask { bytes: 5000, ..ASK });
