@@ -26,8 +26,12 @@ impl Proxy {
         Self { name: name.to_owned(), address, process, _folder: folder }
     }
 
-    /// Paced, with a key, limits on key and tenant, and metrics.
     pub async fn anteroom(backend: &str, patch: Value) -> Self {
+        Self::anteroom_from(&binary(), backend, patch).await
+    }
+
+    /// Paced, with a key, limits on key and tenant, and metrics.
+    pub async fn anteroom_from(binary: &str, backend: &str, patch: Value) -> Self {
         Self::start("Anteroom", |address, folder| {
             let limits = json!({"requests_per_minute": 1u64 << 30, "tokens_per_minute": 1u64 << 40, "max_concurrency": 100_000});
             let base = json!({
@@ -37,7 +41,9 @@ impl Proxy {
             });
             let file = folder.path().join("anteroom.yaml");
             std::fs::write(&file, config(&format!("http://{backend}"), merged(base, patch)).to_string()).unwrap();
-            anteroom(&["serve", "--config", file.to_str().unwrap()])
+            let mut command = Command::new(binary);
+            command.args(["serve", "--config"]).arg(file);
+            command
         })
         .await
     }
