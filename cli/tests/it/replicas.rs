@@ -179,7 +179,7 @@ async fn tls_and_a_password_work() {
 #[ignore = "needs Valkey: make e2e"]
 async fn limits_hold_on_a_cluster() {
     let node = async |_| {
-        let bus = free_address().rsplit(':').next().unwrap().to_owned();
+        let bus = free_port().to_string();
         Redis::with(
             &rig("valkey/bin/valkey-server"),
             &format!("cluster-enabled yes\ncluster-port {bus}"),

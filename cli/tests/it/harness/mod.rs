@@ -11,6 +11,7 @@ mod webhook;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -182,11 +183,18 @@ pub fn demo() -> Process {
 
 /// An address on which nothing listens.
 pub fn free_address() -> String {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+    format!("127.0.0.1:{}", free_port())
 }
 
+/// Each in turn, from below the kernel's own range: a port of that range, once let go, may be
+/// given to another socket before its server has started.
 pub fn free_port() -> u16 {
-    free_address().rsplit(':').next().unwrap().parse().unwrap()
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let start = std::process::id() % 100 * 100;
+    (0..10_000)
+        .map(|_| 20_000 + ((start + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16)
+        .find(|&port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .expect("no port is free")
 }
 
 /// A certificate for 127.0.0.1 and its key, as files in `folder`.
