@@ -106,6 +106,11 @@ async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
         (api.get(DEPLOYMENT).await["spec"]["replicas"] == 8).then_some(())
     })
     .await;
+    // The leader tells of a change only after it has made it.
+    eventually("its event", async || {
+        it.cluster.kubectl("get events -n team-a", "").unwrap().contains("to 8: ").then_some(())
+    })
+    .await;
     it.kubelet.kill(&first_leader);
     it.has_ready(8).await;
     let second_leader = it.leader(&first_leader).await;
@@ -120,12 +125,7 @@ async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
     assert_eq!(api.get(AUTOSCALER).await, converged, "nothing is written once it has converged");
     assert_eq!([api.list(PODS).await.len(), it.kubelet.started("llama").len()], [8, 8]);
     let shown = it.cluster.kubectl("get ias,events -n team-a", "").unwrap();
-    assert!(
-        shown.contains("FreeGpus")
-            && shown.contains("to 8: ")
-            && !shown.contains("FailedScheduling"),
-        "{shown}"
-    );
+    assert!(shown.contains("FreeGpus") && !shown.contains("FailedScheduling"), "{shown}");
 
     within(LONG, "the surge to end", async || load.has_ended().then_some(())).await;
     let report: Value =
