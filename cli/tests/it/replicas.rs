@@ -120,13 +120,18 @@ async fn batch_work_on_one_gateway_does_not_hold_out_interactive_work_on_another
     gateways[1].reaches("queue_depth", &[], 60.0).await;
     pause(1500).await;
     let mut running: std::collections::VecDeque<Call> = backend.pending().into();
+    // Classes divide the pool's capacity, which is unknown until something has been served.
+    running.pop_front().unwrap().ok();
+    running.push_back(backend.next().await);
+    pause(1500).await;
     let mut interactive = 0;
-    for _ in 0..30 {
+    // Each slot once. Replies that came at once would show capacity enough for both classes.
+    for _ in 0..10 {
         running.pop_front().unwrap().ok();
         running.push_back(backend.next().await);
         interactive += usize::from(running.back().unwrap().json()["user"] == "b");
     }
-    assert!(interactive >= 24, "{interactive}");
+    assert!(interactive >= 8, "{interactive}");
 }
 
 #[tokio::test]
