@@ -11,7 +11,11 @@ const AUTOSCALER: &str = "/apis/anteroom.dev/v1alpha1/namespaces/team-a/inferenc
 const DEPLOYMENT: &str = "/apis/apps/v1/namespaces/team-a/deployments/llama";
 const PODS: &str = "/api/v1/namespaces/team-a/pods";
 /// Slow enough that twice what 8 of them can do is light work.
-const ENGINE: &str = "--model llama-3.1-8b --step-ms 20 --prefill-us 2000";
+const ENGINE: &str = "--model llama-3.1-8b --step-ms 60 --prefill-us 6000";
+/// Objectives and queue timeouts are three times the usual, so that a busy host's stalls are
+/// small beside them.
+const TTFT: &str = "9s";
+const INTER_TOKEN: &str = "150ms";
 const LONG: Duration = Duration::from_secs(90);
 
 /// The chart with the examples' values, and the vLLM example, on a node with 8 GPUs.
@@ -42,7 +46,13 @@ impl Installation {
             "admin": {"port": admin}, "gateway": {"port": clients}, "policy": {"mode": "Enforce"},
             "webhook": {"failurePolicy": "Fail", "servicePort": service.local_addr().unwrap().port()},
         });
-        cluster.install(&merged(objects(&example("values")).remove(0), own));
+        let mut values = merged(objects(&example("values")).remove(0), own);
+        let config = &mut values["gateway"]["config"];
+        config["pools"][0]["objectives"] = json!({"ttft": TTFT, "inter_token": INTER_TOKEN});
+        config["classes"] = json!([
+            {"name": "interactive", "queue_timeout": "6s"}, {"name": "standard", "queue_timeout": "30s"},
+        ]);
+        cluster.install(&values);
         // Nothing routes a Service's address here.
         let outside = json!({"type": "ExternalName", "externalName": "localhost"});
         cluster.patch("service anteroom-webhook -n anteroom", json!({"spec": outside}));
@@ -97,8 +107,11 @@ impl Installation {
 async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
     let it = Installation::start().await;
     let (api, first_leader) = (&it.cluster.api, it.leader("").await);
-    let flags = "load --generate tiny --model llama-3.1-8b --rate 110 --duration 55s --json - \
-                 --tenant web,key-env=WEB,share=1 --tenant jobs,key-env=JOBS,share=54 --url";
+    let flags = format!(
+        "load --generate tiny --model llama-3.1-8b --rate 36 --duration 70s --json - \
+         --ttft {TTFT} --inter-token {INTER_TOKEN} \
+         --tenant web,key-env=WEB,share=1 --tenant jobs,key-env=JOBS,share=35 --url"
+    );
     let mut command = anteroom(&flags.split_whitespace().collect::<Vec<_>>());
     let mut load = Process::start(command.arg(&it.url).env("WEB", "sk-web").env("JOBS", "sk-jobs"));
 
@@ -140,7 +153,7 @@ async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
     );
 
     // K12. These outlast the way down to one replica, which must be one that has a stream.
-    let streams = join_all((0..3).map(|_| it.ask(2000))).await;
+    let streams = join_all((0..3).map(|_| it.ask(700))).await;
     let streams = tokio::spawn(join_all(streams.into_iter().map(reqwest::Response::text)));
     it.has_ready(1).await;
     let kept = api
@@ -157,7 +170,7 @@ async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
     for text in streams.await.unwrap().into_iter().map(Result::unwrap) {
         assert!(
             text.ends_with(DONE)
-                && text.matches("data: ").count() > 1900
+                && text.matches("data: ").count() > 665
                 && !text.contains("\"error\"")
         );
     }
