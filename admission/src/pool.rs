@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use crate::average::Average;
 use crate::backend::Backend;
 use crate::estimate::Estimator;
-use crate::pacing::{Brief, Gate, Job};
+use crate::pacing::{Brief, Gate, Job, Pacer};
 use crate::queue::Queue;
 use crate::registry::{Registry, TenantId};
 use crate::request::Request;
@@ -230,11 +230,23 @@ impl Pool {
 
     /// The same for all usable backends. Those still unknown count as the mean of the rest.
     pub(crate) fn capacity(&self) -> Option<f64> {
+        self.capacity_by(Pacer::is_trained)
+    }
+
+    /// What others may size the pool by. The first estimates can be out by a factor of 100, which
+    /// pacing soon puts right, but an autoscaler would by then have asked for every GPU.
+    pub(crate) fn settled_capacity(&self) -> Option<f64> {
+        self.capacity_by(Pacer::is_settled)
+    }
+
+    fn capacity_by(&self, is_known: impl Fn(&Pacer) -> bool) -> Option<f64> {
         let brief = self.brief();
         let (mut all, mut known, mut sum) = (0.0, 0.0, 0.0);
         for (_, backend) in self.usable() {
             all += 1.0;
-            if let Some(capacity) = self.capacity_of(backend, &brief) {
+            if is_known(&backend.pacer)
+                && let Some(capacity) = self.capacity_of(backend, &brief)
+            {
                 known += 1.0;
                 sum += capacity;
             }

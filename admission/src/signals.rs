@@ -23,7 +23,7 @@ pub struct PoolSignals {
     pub ttft_objective: Option<Seconds>,
     /// As configured, or as derived from the backends' unloaded speed.
     pub inter_token_objective: Option<Seconds>,
-    /// Work per second that the usable backends can do; absent until one has been measured.
+    /// Work per second that the usable backends can do; absent until the estimate for one has settled.
     pub capacity: Option<f64>,
     pub classes: Vec<ClassSignals>,
     pub backends: Vec<BackendSignals>,

@@ -80,7 +80,7 @@ impl Admission {
                 health: backend.health,
                 in_flight: backend.running.len() as u64,
                 concurrency_limit: pool.rules.cap.map(f64::from).or(learned),
-                capacity: pool.capacity_of(backend, &brief),
+                capacity: pool.capacity_of(backend, &brief).filter(|_| backend.pacer.is_settled()),
                 step_time: pacer.map(|pacer| pacer.step_time()),
             }
         });
@@ -99,7 +99,7 @@ impl Admission {
                 .rules
                 .inter_token
                 .or(derived.filter(|_| pool.rules.cap.is_none())),
-            capacity: pool.capacity(),
+            capacity: pool.settled_capacity(),
             classes: classes.collect(),
             backends: backends.collect(),
         }

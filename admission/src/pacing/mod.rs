@@ -363,6 +363,10 @@ impl Pacer {
         self.engine.model.is_trained()
     }
 
+    pub fn is_settled(&self) -> bool {
+        self.engine.model.is_settled()
+    }
+
     pub fn prefill_time(&self, job: &Job) -> Seconds {
         self.engine.model.time(job.prefill())
     }

@@ -26,6 +26,8 @@ const OWN_DRIFT: f64 = 2e-4;
 const JOLT: f64 = 0.05;
 /// The variance of the log of one ordinary measurement.
 const NOISE: f64 = 0.01;
+/// The first timings cannot tell the prices apart. That takes this long with at least one a second.
+const SETTLING: Seconds = 10.0;
 
 /// An amount of engine work, in the five units that have a price.
 #[derive(Clone, Copy, Debug, Default)]
@@ -70,6 +72,7 @@ pub struct CostModel {
     prices: Vector,
     covariance: [Vector; PARTS],
     updated: Option<Seconds>,
+    studied: Seconds,
 }
 
 fn dot(a: Vector, b: Vector) -> f64 {
@@ -80,13 +83,17 @@ impl Default for CostModel {
     fn default() -> Self {
         let covariance =
             from_fn(|i| from_fn(|j| COMMON_DOUBT + if i == j { OWN_DOUBT } else { 0.0 }));
-        Self { prices: FIRST_GUESS, covariance, updated: None }
+        Self { prices: FIRST_GUESS, covariance, updated: None, studied: 0.0 }
     }
 }
 
 impl CostModel {
     pub fn is_trained(&self) -> bool {
         self.updated.is_some()
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.studied >= SETTLING
     }
 
     pub fn time(&self, work: Work) -> Seconds {
@@ -127,6 +134,7 @@ impl CostModel {
     fn drift(&mut self, now: Seconds) {
         let elapsed = self.updated.map_or(0.0, |updated| (now - updated).min(60.0));
         self.updated = Some(now);
+        self.studied += elapsed.min(1.0);
         for (i, row) in self.covariance.iter_mut().enumerate() {
             // A price that traffic never reveals must not gather doubt without end.
             if row[i] < OWN_DOUBT {

@@ -1,6 +1,7 @@
 //! Short runs of every experiment, on generated traffic.
 
 use super::*;
+use crate::sim::{Setup, World};
 use crate::traffic::Kind;
 
 /// Short runs are noisier than the full ones, so their bounds are this much looser.
@@ -72,5 +73,26 @@ fn a_flood_on_a_new_engine_with_very_slow_prefill_is_paced_from_the_start() {
         let trial = Trial::steady(&trace, vec![engine], load, 0.0..30.0);
         let [attainment] = trial.figures(&Effort::quick(), [Summary::attainment]);
         assert!(attainment > 0.9, "{attainment} at {load}");
+    }
+}
+
+#[test]
+fn a_new_gateway_in_a_flood_publishes_no_capacity_that_is_far_out() {
+    let (trace, engine) =
+        (Kind::Tiny.generate(1), Profile { step_ms: 20.0, prefill_us: 2000.0, ..ENGINE });
+    let timing = Timing::Poisson(15.0 * trace.capacity(&engine));
+    for (seed, streamed) in (1..=5).flat_map(|seed| [(seed, true), (seed, false)]) {
+        let planned = Schedule::new(seed).add(&trace, timing, 0.0..60.0, &[1.0]).build();
+        let setup = Setup { streamed, ..trial::setup(vec![engine]) };
+        let mut world = World::new(&setup, &planned);
+        let each_second = (1..=60).filter_map(|second| {
+            world.run_until(second.into());
+            world.signals()[0].as_ref()?.pools[0].capacity
+        });
+        let published = sorted(each_second);
+        assert!(
+            published.len() >= 30 && published[published.len() - 1] < 2.0 * published[0],
+            "{seed} {streamed} {published:?}"
+        );
     }
 }
