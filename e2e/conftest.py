@@ -1,4 +1,4 @@
-"""llama.cpp running SmolLM2, and gateways in front of it."""
+"""llama.cpp running a small model, and gateways in front of it."""
 
 import hashlib
 import json
@@ -19,6 +19,10 @@ RIGS = ROOT / ".rigs"
 
 def pytest_addoption(parser):
     parser.addoption("--engine", help="the URL of a running engine that serves `smol`")
+
+
+def pytest_report_header():
+    return [f"model: {name.read_text()}" for name in RIGS.glob("model/name")]
 
 
 def wait_for(what, check, seconds=120):
