@@ -21,7 +21,9 @@ def pytest_addoption(parser):
     parser.addoption("--engine", help="the URL of a running engine that serves `smol`")
 
 
-def pytest_report_header():
+def pytest_report_header(config):
+    if url := config.getoption("--engine"):
+        return [f"engine: {url}"]
     return [f"model: {name.read_text()}" for name in RIGS.glob("model/name")]
 
 
