@@ -10,6 +10,7 @@ mod dashboard;
 mod discovery;
 mod examples;
 mod failures;
+mod framing;
 mod harness;
 mod limits;
 mod metering;

@@ -36,12 +36,9 @@ async fn g10_large_bodies_arrive_intact_and_a_reply_is_not_held() {
 
 #[tokio::test]
 async fn a_client_that_stops_reading_is_timed_out_without_harm_to_its_neighbours() {
-    for http2 in [false, true] {
+    for http in every_protocol() {
         let (mut backend, mut gateway) = pair(json!({"http": {"write_timeout": "500ms"}})).await;
-        if http2 {
-            let builder = reqwest::Client::builder().no_proxy().http2_prior_knowledge();
-            gateway.http = builder.http2_initial_stream_window_size(65_535).build().unwrap();
-        }
+        gateway.http = http;
         let (neighbour, mut read) = gateway.open_stream(&mut backend, "b").await;
         let (stream, _unread) = gateway.open_stream(&mut backend, "a").await;
         let (comment, mut sent) = (format!(":{}\n\n", "x".repeat(60_000)), 0);

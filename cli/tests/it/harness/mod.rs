@@ -211,6 +211,14 @@ pub fn direct() -> reqwest::Client {
     reqwest::Client::builder().no_proxy().build().unwrap()
 }
 
+/// Clients whose requests are the usual HTTP/1.1, HTTP/1.1 that is left to hyper, and HTTP/2.
+pub fn every_protocol() -> [reqwest::Client; 3] {
+    let builder = || reqwest::Client::builder().no_proxy();
+    let upgrade = [(reqwest::header::UPGRADE, "h2c".parse().unwrap())].into_iter().collect();
+    let http2 = builder().http2_prior_knowledge().http2_initial_stream_window_size(65_535);
+    [builder(), builder().default_headers(upgrade), http2].map(|builder| builder.build().unwrap())
+}
+
 /// A client that trusts only this certificate.
 pub fn trusting(cert: &std::path::Path) -> reqwest::ClientBuilder {
     reqwest::Client::builder()
