@@ -15,8 +15,8 @@ use axum::routing::get;
 pub use self::page::Page;
 
 /// The token in an `Authorization` header.
-pub fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
-    let (scheme, token) = headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked(7)?;
+pub fn bearer(authorization: &[u8]) -> Option<&[u8]> {
+    let (scheme, token) = authorization.split_at_checked(7)?;
     scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
 }
 
@@ -31,8 +31,9 @@ pub struct Guard {
 
 impl Guard {
     fn objection(&self, headers: &HeaderMap) -> Option<String> {
+        let given = headers.get(header::AUTHORIZATION).and_then(|value| bearer(value.as_bytes()));
         match (self.token)() {
-            Some(token) if bearer(headers).map(Digest::of) == Some(token) => None,
+            Some(token) if given.map(Digest::of) == Some(token) => None,
             Some(_) => Some("Send the admin token as `Authorization: Bearer`.\n".to_owned()),
             None if self.is_loopback => None,
             None => Some(format!("Off loopback this needs a token. Set {}.\n", self.setting)),

@@ -6,17 +6,15 @@ use std::time::{Duration, Instant};
 
 use anteroom_admission::{Ending, Quota, Settlement, Spared, Ticket};
 use http::StatusCode;
-use http::header::{self, HeaderValue};
-use http::response::Parts;
-use http_body_util::{Either, Full};
 
 use crate::alarm::Alarm;
 use crate::inbound::route::Dialect;
+use crate::lines::Lines;
 use crate::plan::Caller;
 use crate::process::{Phase, Watch};
 use crate::rejection::Rejection;
 use crate::reply::Reply;
-use crate::reply::headers::{ANTHROPIC_REQUEST_ID, DRY_RUN, QUEUE_MS, REQUEST_ID, Stamper};
+use crate::reply::headers::push_quota;
 use crate::sharing::Hold;
 use crate::state::Gateway;
 
@@ -109,15 +107,10 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn begin(
-        gateway: Arc<Gateway>,
-        watch: Arc<Watch>,
-        client_id: Option<&HeaderValue>,
-    ) -> Box<Self> {
+    pub fn begin(gateway: Arc<Gateway>, watch: Arc<Watch>, client_id: Option<&str>) -> Box<Self> {
         watch.waiting_for_backend();
         let alarm = std::mem::take(&mut *watch.spare_alarm.lock());
         gateway.lifecycle.requests.enter();
-        let client_id = client_id.and_then(|id| id.to_str().ok()).filter(|id| id.len() <= 128);
         let record = Record {
             id: RequestId::random(),
             client_id: client_id.map(str::to_owned),
@@ -187,32 +180,33 @@ impl Exchange {
         if self.watch.has_expired() { Outcome::CLIENT_TIMEOUT } else { Outcome::CLIENT_CLOSED }
     }
 
-    /// Adds the gateway's headers to a reply that is about to be sent.
-    pub fn stamp(&mut self, head: &mut Parts) {
-        self.record.status = Some(head.status);
-        let mut stamper = Stamper::new(&mut head.headers);
-        stamper.text(self.record.id.as_bytes()).set(REQUEST_ID);
+    /// Adds the gateway's headers to a reply that is about to be sent. Returns whether they close
+    /// the connection.
+    pub fn stamp(&mut self, status: StatusCode, headers: &mut Lines) -> bool {
+        self.record.status = Some(status);
+        headers.push("x-request-id", self.record.id.as_bytes());
         if self.dialect == Dialect::Anthropic {
-            stamper.text(self.record.id.as_bytes()).set(ANTHROPIC_REQUEST_ID);
+            headers.push("request-id", self.record.id.as_bytes());
         }
-        stamper.number(self.record.waited.as_millis() as u64).set(QUEUE_MS);
-        stamper.quota(&self.record.quota);
+        headers.push_number("x-anteroom-queue-ms", self.record.waited.as_millis() as u64);
+        push_quota(headers, &self.record.quota);
         if let Some(spared) = self.record.spared {
-            stamper.text(spared.as_bytes()).set(DRY_RUN);
+            headers.push("x-anteroom-dry-run", spared.as_bytes());
         }
         // Moves keep-alive clients to another process before this one closes on them.
-        if self.gateway.lifecycle.phase() >= Phase::HandingOver {
-            stamper.text(b"close").set(header::CONNECTION);
+        let is_last = self.gateway.lifecycle.phase() >= Phase::HandingOver;
+        if is_last {
+            headers.push("connection", b"close");
         }
         self.waiting_for_client();
+        is_last
     }
 
     /// Answers with a body of the gateway's own.
-    pub fn answer(mut self, response: http::Response<bytes::Bytes>, outcome: Outcome) -> Reply {
-        let (mut head, body) = response.into_parts();
-        self.stamp(&mut head);
+    pub fn answer(mut self, mut reply: Reply, outcome: Outcome) -> Reply {
+        reply.is_last = self.stamp(reply.status, &mut reply.headers);
         self.conclude(outcome, self.ending);
-        Reply::from_parts(head, Either::Left(Full::new(body)))
+        reply
     }
 
     pub fn reject(mut self, rejection: &Rejection) -> Reply {
@@ -225,8 +219,8 @@ impl Exchange {
                 self.gateway.desk.decide(|admission, now| admission.quota(now, caller.id));
         }
         self.record.retry_after = rejection.retry_after();
-        let response = rejection.response(self.dialect, self.id());
-        self.answer(response, rejection.into())
+        let reply = rejection.reply(self.dialect, self.id());
+        self.answer(reply, rejection.into())
     }
 
     fn settle(&mut self, ending: Ending) {

@@ -2,18 +2,20 @@
 //! certainly did not take the work.
 
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Instant;
 
 use anteroom_admission::{Ending, Reason};
 use bytes::Bytes;
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
+use httparse::Header;
 
 use crate::desk::Turn;
 use crate::exchange::Exchange;
 use crate::inbound::body::Lease;
+use crate::lines::Lines;
 use crate::rejection::Rejection;
-use crate::upstream::{Backend, Failure, Link, push_line};
+use crate::reply::headers::BackendHeaders;
+use crate::upstream::{Backend, Failure, Link};
 
 /// Backends tried for one request.
 const MAX_ATTEMPTS: usize = 4;
@@ -25,31 +27,28 @@ const MAX_ERROR_CHARS: usize = 500;
 pub struct Outbound {
     pub turn: Turn,
     pub path: &'static str,
-    /// As HTTP/1.1 lines.
-    pub headers: Vec<u8>,
+    pub headers: Lines,
     pub body: Vec<Bytes>,
     pub _lease: Lease,
 }
 
-/// The backend's headers are left in `reply_headers`.
 pub async fn forward(
     exchange: &mut Exchange,
     outbound: Outbound,
-    reply_headers: &mut HeaderMap,
-) -> Result<(StatusCode, Link), Rejection> {
+) -> Result<(StatusCode, BackendHeaders, Link), Rejection> {
     let Outbound { mut turn, path, mut headers, body, _lease } = outbound;
-    push_line(&mut headers, "x-request-id", exchange.record.id.as_bytes());
-    push_line(&mut headers, "content-type", b"application/json");
+    headers.push("x-request-id", exchange.record.id.as_bytes());
+    headers.push("content-type", b"application/json");
+    let dialect = exchange.dialect;
+    let read = |all: &[Header<'_>]| BackendHeaders::read(all, dialect);
     let mut attempts = 0;
     loop {
         let backend = wait_for(exchange, turn).await?;
         attempts += 1;
-        let_others_run().await;
-
         let (alarm, sending) = (&mut exchange.alarm, || exchange.ending = Ending::Cut(None));
-        let reason = match backend.post(path, &headers, &body, reply_headers, alarm, sending).await
+        let reason = match backend.post(path, headers.as_bytes(), &body, read, alarm, sending).await
         {
-            Ok((status, link)) => match status {
+            Ok((status, headers, link)) => match status {
                 StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
                     exchange.overloaded();
                     Reason::Overloaded
@@ -58,7 +57,7 @@ pub async fn forward(
                     exchange.ending = Ending::Rejected;
                     return Err(Box::pin(explain(status, link)).await);
                 }
-                _ => return Ok((status, link)),
+                _ => return Ok((status, headers, link)),
             },
             Err(Failure::Unreachable) => Reason::NoBackend,
             Err(Failure::Timeout) => return Err(Rejection::BackendTimeout),
@@ -105,20 +104,6 @@ async fn wait_for(exchange: &mut Exchange, mut turn: Turn) -> Result<Arc<Backend
             }
         };
     }
-}
-
-/// Requests that came together are all admitted before any is sent, since a send pushes our code
-/// out of the CPU's caches. hyper polls the task again anyway; `yield_now` would add a system call.
-async fn let_others_run() {
-    let mut has_paused = false;
-    std::future::poll_fn(|context| {
-        if std::mem::replace(&mut has_paused, true) {
-            return Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }
 
 /// Turns a backend's failure into ours, with its own words where it gave any.

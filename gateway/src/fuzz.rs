@@ -1,9 +1,20 @@
 //! What must hold of each parser for any input. `make fuzz` searches for an input where it does not.
 
+use std::cell::RefCell;
+use std::convert::Infallible;
+use std::mem::MaybeUninit;
+
 use bytes::Bytes;
+use futures_util::FutureExt;
+use http::{HeaderMap, HeaderName, Request, Response};
+use http_body::Body;
+use hyper::body::Incoming;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use crate::front::usual::{MAX_HEADERS, recognise};
 use crate::inbound::route::{Api, ROUTES};
 use crate::inbound::{inspect::inspect, rewrite};
 use crate::reply::{events::EventMeter, skim::Skimmer};
@@ -12,6 +23,34 @@ use crate::upstream::engine_metrics;
 /// The input's length also chooses among the cases, so that any captured file is a good start.
 fn api(input: &[u8]) -> Api {
     ROUTES[input.len() % ROUTES.len()].api
+}
+
+/// A head that is taken for usual means the same to hyper, which would keep the connection open.
+pub fn head(input: &[u8]) {
+    let mut room = [MaybeUninit::uninit(); MAX_HEADERS];
+    let Some((ours, size)) = recognise(input, &mut room) else { return };
+    let mut headers = HeaderMap::new();
+    for header in ours.headers {
+        headers
+            .append(header.name.parse::<HeaderName>().unwrap(), header.value.try_into().unwrap());
+    }
+    let body = vec![0; ours.length.unwrap().min(100) as usize];
+    let sent = [&input[..size], &body, b"GET / HTTP/1.1\r\n\r\n"].concat();
+    let seen = RefCell::new(Vec::new());
+    let service = service_fn(|request: Request<Incoming>| {
+        seen.borrow_mut().push((request.body().size_hint().exact(), request.into_parts().0));
+        async { Ok::<_, Infallible>(Response::new(String::new())) }
+    });
+    let stream = TokioIo::new(tokio::io::join(&sent[..], tokio::io::sink()));
+    let mut server = hyper::server::conn::http1::Builder::new();
+    server.header_read_timeout(None).half_close(true);
+    server.serve_connection(stream, service).now_or_never();
+
+    let seen = seen.into_inner();
+    let (length, theirs) = &seen[0];
+    assert_eq!((ours.method, ours.path), (&theirs.method, theirs.uri.path()));
+    assert_eq!((ours.length, &headers), (*length, &theirs.headers));
+    assert!(seen.len() == 2 || ours.length > Some(body.len() as u64));
 }
 
 /// What is accepted is JSON, and reaches the backend as it came but for the fields that we edit.

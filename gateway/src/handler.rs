@@ -7,22 +7,22 @@ use anteroom_admission::{Arrival, Payment, PoolId, Prefix, Quota};
 use anteroom_config::Mode;
 use bytes::Bytes;
 use foldhash::fast::FixedState;
-use http::request::Parts;
-use http::{Method, Request};
-use hyper::body::Incoming;
+use http::{Method, StatusCode};
+use httparse::Header;
 use serde_json::json;
 
 use crate::desk::Turn;
 use crate::exchange::{Exchange, Outcome};
 use crate::forward::{Outbound, forward};
-use crate::inbound::body::{Lease, Upload};
+use crate::inbound::body::{self, Lease, Upload};
 use crate::inbound::headers::{Headers, Wishes};
 use crate::inbound::inspect::inspect;
 use crate::inbound::rewrite::{rewrite, scoped_salt};
 use crate::inbound::route::{Dialect, MODELS, Route};
+use crate::lines::Lines;
 use crate::plan::{Caller, Plan};
 use crate::process::{Phase, Watch};
-use crate::rejection::{Rejection, json_response};
+use crate::rejection::Rejection;
 use crate::reply::{Relay, Reply};
 use crate::sharing::Hold;
 use crate::state::Gateway;
@@ -30,16 +30,24 @@ use crate::state::Gateway;
 /// A body up to this size costs less to read than to think about.
 const SMALL_BODY: u64 = 16 << 10;
 
-/// A request whose headers are in order.
-struct Visit {
+/// What comes ahead of a request's body.
+pub struct Head<'a> {
+    pub method: &'a Method,
+    pub path: &'a str,
+    pub headers: &'a [Header<'a>],
+    /// Of the body, if it is declared.
+    pub length: Option<u64>,
+}
+
+/// What the headers of a request have settled.
+struct Terms {
     route: Route,
     plan: Arc<Plan>,
     caller: Arc<Caller>,
     wishes: Wishes,
-    passed_headers: Vec<u8>,
 }
 
-impl Visit {
+impl Terms {
     fn class(&self) -> &Arc<str> {
         &self.plan.classes[self.wishes.class]
     }
@@ -49,38 +57,73 @@ impl Visit {
     }
 }
 
-pub async fn handle(gateway: Arc<Gateway>, request: Request<Incoming>) -> Reply {
-    let (head, body) = request.into_parts();
-    let headers = Headers::read(&head.headers);
-    let mut upload = Upload::new(body, headers.expect.is_some());
-    let mut exchange = Exchange::begin(gateway, Watch::current(), headers.request_id);
-    let route = Route::find(head.uri.path());
+/// A request whose headers are in order. Its body is to be [`read`](Self::read), and the outcome
+/// of that given to [`answer`](Self::answer).
+pub struct Visit {
+    exchange: Box<Exchange>,
+    terms: Terms,
+    passed_headers: Lines,
+}
+
+/// Where the headers are enough to answer, that reply is the error.
+pub fn receive(gateway: Arc<Gateway>, watch: Arc<Watch>, head: &Head) -> Result<Visit, Reply> {
+    let mut passed_headers = Lines::default();
+    let headers = Headers::read(head.headers, &mut passed_headers);
+    let mut exchange = Exchange::begin(gateway, watch, headers.request_id());
+    let route = Route::find(head.path);
     exchange.dialect = match route {
         Some(route) => route.api.dialect(),
         None if headers.anthropic_version.is_some() => Dialect::Anthropic,
         None => Dialect::OpenAi,
     };
     let Some(route) = route.filter(|_| head.method == Method::POST) else {
-        return match list_models(&mut exchange, &head, &headers) {
-            Ok(body) => exchange.answer(json_response(&body), Outcome::OK),
+        return Err(match list_models(&mut exchange, head, &headers) {
+            Ok(body) => exchange.answer(Reply::json(StatusCode::OK, &body), Outcome::OK),
             Err(rejection) => exchange.reject(&rejection),
-        };
+        });
     };
     exchange.record.route = route.path;
-    let visit = screen(&mut exchange, route, headers, upload.declared_length());
-    // Emptied, the map lets go of the connection's buffer, and is used again for the reply.
-    let mut reply_headers = head.headers;
-    reply_headers.clear();
-    drop(head.uri);
-    let answered = async {
-        let (outbound, hide_usage) = admit(&mut exchange, visit?, &mut upload).await?;
-        Ok((forward(&mut exchange, outbound, &mut reply_headers).await?, hide_usage))
-    };
-    match answered.await {
-        Ok(((status, link), hide_usage)) => {
-            Relay::start(route.api, hide_usage, exchange, status, reply_headers, link)
+    match screen(&mut exchange, route, &headers, head.length) {
+        Ok(terms) => Ok(Visit { exchange, terms, passed_headers }),
+        Err(rejection) => Err(exchange.reject(&rejection)),
+    }
+}
+
+impl Visit {
+    pub async fn read(&mut self, upload: &mut impl Upload) -> Result<(Bytes, Lease), Rejection> {
+        let (terms @ Terms { plan, caller, .. }, exchange) = (&self.terms, &mut *self.exchange);
+        let (gateway, limits) = (&exchange.gateway, &plan.config.http);
+        let mut lease = Lease::new(limits, &gateway.buffered, &caller.buffered, plan.tenants > 1);
+        let (alarm, began) = (&mut exchange.alarm, exchange.record.began);
+        match body::read(upload, limits, alarm, began, &mut lease).await {
+            Ok(body) => Ok((body, lease)),
+            Err(Rejection::OutOfBuffer { .. }) => {
+                let (pools, class) = (terms.reachable_pools(), terms.class());
+                let wait = gateway
+                    .desk
+                    .decide(|admission, now| admission.come_back(now, caller.id, class, &pools));
+                Err(Rejection::OutOfBuffer { retry_after: Some(wait) })
+            }
+            Err(other) => Err(other),
         }
-        Err(rejection) => exchange.reject(&rejection),
+    }
+
+    /// Dropping this is what a disconnect does.
+    pub async fn answer(self, read: Result<(Bytes, Lease), Rejection>) -> Reply {
+        let Self { mut exchange, terms, passed_headers: headers } = self;
+        let Route { api, path } = terms.route;
+        let answered = async {
+            let (body, _lease) = read?;
+            let (turn, body, hide_usage) = admit(&mut exchange, terms, body).await?;
+            let outbound = Outbound { turn, path, headers, body, _lease };
+            Ok((forward(&mut exchange, outbound).await?, hide_usage))
+        };
+        match answered.await {
+            Ok(((status, headers, link), hide_usage)) => {
+                Relay::start(api, hide_usage, exchange, status, headers, link)
+            }
+            Err(rejection) => exchange.reject(&rejection),
+        }
     }
 }
 
@@ -101,51 +144,38 @@ fn identify(
 fn screen(
     exchange: &mut Exchange,
     route: Route,
-    headers: Headers,
+    headers: &Headers,
     length: Option<u64>,
-) -> Result<Visit, Rejection> {
+) -> Result<Terms, Rejection> {
     let plan = exchange.gateway.plan.load_full();
-    let caller = identify(exchange, &plan, &headers)?;
-    let wishes = Wishes::read(&headers, &plan.config, caller.class)?;
-    let visit = Visit { route, plan, caller, wishes, passed_headers: headers.passed };
-    exchange.record.class = Some(visit.class().clone());
+    let caller = identify(exchange, &plan, headers)?;
+    let wishes = Wishes::read(headers, &plan.config, caller.class)?;
+    let terms = Terms { route, plan, caller, wishes };
+    exchange.record.class = Some(terms.class().clone());
 
-    let limit = visit.plan.config.http.max_body_bytes;
+    let limit = terms.plan.config.http.max_body_bytes;
     if length.is_some_and(|length| length > limit.0) {
         return Err(Rejection::BodyTooLarge(limit));
     }
     if length.is_none_or(|length| length > SMALL_BODY) {
-        let (pools, bytes) = (visit.reachable_pools(), length.unwrap_or(0));
+        let (pools, bytes) = (terms.reachable_pools(), length.unwrap_or(0));
         let refusal = exchange.gateway.desk.decide(|admission, now| {
-            admission.screen(now, visit.caller.id, visit.class(), &pools, bytes)
+            admission.screen(now, terms.caller.id, terms.class(), &pools, bytes)
         });
         refusal.map_or(Ok(()), Err)?;
     }
-    Ok(visit)
+    Ok(terms)
 }
 
-/// Reads the request and hands it to admission. Also says whether the reply will carry usage
-/// that the client did not ask for.
+/// Hands the request to admission. Also returns the body to send, and whether the reply will carry
+/// usage that the client did not ask for.
 async fn admit(
     exchange: &mut Exchange,
-    visit: Visit,
-    upload: &mut Upload,
-) -> Result<(Outbound, bool), Rejection> {
-    let (Visit { route, plan, caller, wishes, .. }, class) = (&visit, visit.class());
-    let (gateway, limits) = (&exchange.gateway, &plan.config.http);
-    let lease = Lease::new(limits, &gateway.buffered, &caller.buffered, plan.tenants > 1);
-    let read = upload.read(limits, &mut exchange.alarm, exchange.record.began, lease).await;
-    let (body, lease) = read.map_err(|rejection| match rejection {
-        Rejection::OutOfBuffer { .. } => {
-            let pools = visit.reachable_pools();
-            let wait = gateway
-                .desk
-                .decide(|admission, now| admission.come_back(now, caller.id, class, &pools));
-            Rejection::OutOfBuffer { retry_after: Some(wait) }
-        }
-        other => other,
-    })?;
-
+    terms: Terms,
+    body: Bytes,
+) -> Result<(Turn, Vec<Bytes>, bool), Rejection> {
+    let (Terms { route, plan, caller, wishes }, class) = (&terms, terms.class());
+    let gateway = &exchange.gateway;
     let inspection = inspect(route.api, &body)?;
     let (pool, model) = plan.route(caller, inspection.model.as_deref())?;
     exchange.record.pool = Some(pool.name.clone());
@@ -188,14 +218,7 @@ async fn admit(
     exchange.record.quota = shared_quota.unwrap_or(quota);
     exchange.ticket = turn.ticket();
     let hide_usage = inspection.usage_switch.as_ref().is_some_and(|switch| !switch.is_on);
-    // A small body is a view of its connection's buffer, all of which it would hold while it waits.
-    let is_view = matches!(turn, Turn::Wait(..)) && body.len() as u64 <= SMALL_BODY;
-    let own = is_view.then(|| Bytes::copy_from_slice(&body));
-    let body = rewrite(own.as_ref().unwrap_or(&body), &inspection, salt);
-    Ok((
-        Outbound { turn, path: route.path, headers: visit.passed_headers, body, _lease: lease },
-        hide_usage,
-    ))
+    Ok((turn, rewrite(&body, &inspection, salt), hide_usage))
 }
 
 /// Reserves from the buckets that gateways share. Returns what is left in them.
@@ -216,10 +239,10 @@ async fn pay(
 #[cold]
 fn list_models(
     exchange: &mut Exchange,
-    head: &Parts,
+    head: &Head,
     headers: &Headers,
 ) -> Result<serde_json::Value, Rejection> {
-    let rest = head.uri.path().strip_prefix(MODELS).filter(|_| head.method == Method::GET);
+    let rest = head.path.strip_prefix(MODELS).filter(|_| head.method == Method::GET);
     let wanted = match rest.ok_or(Rejection::UnknownRoute)? {
         "" => None,
         rest => Some(rest.strip_prefix('/').ok_or(Rejection::UnknownRoute)?),

@@ -1,19 +1,22 @@
 //! The gateway: HTTP in and out around the decisions of `anteroom_admission`.
 //!
-//! [`handler::handle`] is the path of a request. `inbound` reads it, `desk` admits it,
-//! `upstream` sends it, `reply` relays and meters the answer, and `observe` records it.
+//! `front` takes a request from its connection, and `handler` is its path from there: `inbound`
+//! reads it, `desk` admits it, `upstream` sends it, `reply` relays and meters the answer, and
+//! `observe` records it.
 
 mod admin;
 mod alarm;
 mod desk;
 mod exchange;
 mod forward;
-#[cfg(feature = "fuzz")]
+mod front;
+#[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod handler;
 mod hop;
 mod inbound;
 mod json;
+mod lines;
 mod marks;
 mod observe;
 mod plan;

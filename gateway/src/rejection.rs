@@ -5,11 +5,11 @@ use std::borrow::Cow;
 use anteroom_admission::{Reason, Refusal, Seconds};
 use anteroom_config::{ByteSize, Span};
 use bytes::Bytes;
-use http::header::{self, HeaderValue};
-use http::{Response, StatusCode};
+use http::StatusCode;
 use serde_json::{Value, json};
 
 use crate::inbound::route::{Api, Dialect, MODELS, ROUTES};
+use crate::reply::Reply;
 
 /// Stands in for "never" in `Retry-After`.
 const A_DAY: Seconds = 86_400.0;
@@ -147,24 +147,21 @@ impl Rejection {
     }
 
     #[cold]
-    pub fn response(&self, dialect: Dialect, request_id: &str) -> Response<Bytes> {
-        let mut response = json_response(&self.body(dialect, request_id));
-        *response.status_mut() = self.status_and_code().0;
-        let headers = response.headers_mut();
+    pub fn reply(&self, dialect: Dialect, request_id: &str) -> Reply {
+        let mut reply = Reply::json(self.status_and_code().0, &self.body(dialect, request_id));
+        let headers = &mut reply.headers;
         if let Some(wait) = self.retry_after() {
-            headers.insert(header::RETRY_AFTER, (wait.ceil() as u64).into());
-            headers.insert("retry-after-ms", ((wait * 1000.0).ceil() as u64).into());
+            headers.push_number("retry-after", wait.ceil() as u64);
+            headers.push_number("retry-after-ms", (wait * 1000.0).ceil() as u64);
         }
         match self {
             Self::Refused(refusal) if refusal.retry_after > Refusal::LONGEST_OBEYED => {
-                headers.insert("x-should-retry", HeaderValue::from_static("false"));
+                headers.push("x-should-retry", b"false");
             }
-            Self::InvalidKey => {
-                _ = headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
-            }
+            Self::InvalidKey => headers.push("www-authenticate", b"Bearer"),
             _ => {}
         }
-        response
+        reply
     }
 
     /// As the last event of a stream, in a form that makes the SDKs raise it.
@@ -179,14 +176,6 @@ impl Rejection {
             if matches!(api, Api::Messages | Api::Responses) { "event: error\n" } else { "" };
         format!("{name}data: {body}\n\n").into()
     }
-}
-
-pub fn json_response(body: &Value) -> Response<Bytes> {
-    let mut response = Response::new(body.to_string().into());
-    response
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    response
 }
 
 fn advice(refusal: &Refusal) -> String {

@@ -1,22 +1,17 @@
 //! Reads request bodies within bounds on size, total memory and time.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use anteroom_config::Http;
 use bytes::{Bytes, BytesMut};
-use http_body::Body;
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
 
 use crate::alarm::Alarm;
 use crate::rejection::Rejection;
-
-/// How long an unwanted body is read and thrown away. Closing on a client that is still sending
-/// resets the connection, and most clients then never see the reply.
-const LINGER: Duration = Duration::from_secs(5);
 
 /// The bytes of request bodies now in memory.
 #[derive(Default)]
@@ -66,68 +61,43 @@ impl Drop for Lease {
     }
 }
 
-/// A body that has yet to be read. If it never is, it is discarded in the background.
-pub struct Upload {
-    body: Option<Incoming>,
-    /// The client sends nothing until asked, which the first read does.
-    awaits_continue: bool,
-}
+/// A body that has yet to be read.
+pub trait Upload {
+    /// How much is still to come, if the client has said.
+    fn bytes_left(&self) -> Option<u64>;
 
-impl Upload {
-    pub fn new(body: Incoming, awaits_continue: bool) -> Self {
-        Self { body: Some(body), awaits_continue }
-    }
-
-    pub fn declared_length(&self) -> Option<u64> {
-        self.body.as_ref()?.size_hint().exact()
-    }
-
-    /// Memory is counted as it arrives, so a large `Content-Length` alone holds none of it.
-    pub async fn read(
+    /// Appends what comes next. Returns whether more may follow.
+    fn poll_append(
         &mut self,
-        limits: &Http,
-        alarm: &mut Alarm,
-        began: Instant,
-        mut lease: Lease,
-    ) -> Result<(Bytes, Lease), Rejection> {
-        let declared = self.declared_length().unwrap_or(0);
-        lease.check_room(declared)?;
-        self.awaits_continue = false;
-
-        let (mut first, mut joined) = (Bytes::new(), BytesMut::new());
-        let collect = async {
-            while let Some(body) = self.body.as_mut().filter(|body| !body.is_end_stream()) {
-                let Some(frame) = body.frame().await else { break };
-                let frame = frame.map_err(|_| Rejection::BrokenBody)?;
-                let Ok(data) = frame.into_data() else { continue };
-                let size = data.len() as u64;
-                if lease.bytes + size > limits.max_body_bytes.0 {
-                    return Err(Rejection::BodyTooLarge(limits.max_body_bytes));
-                }
-                lease.grow(size)?;
-                if size == declared {
-                    first = data;
-                } else {
-                    joined.reserve(declared.saturating_sub(joined.len() as u64) as usize);
-                    joined.extend_from_slice(&data);
-                }
-            }
-            Ok(())
-        };
-        let timeout = limits.body_timeout;
-        let collected = alarm.within((began + timeout.0).into(), pin!(collect)).await;
-        collected.ok_or(Rejection::SlowBody(timeout))??;
-        self.body = None;
-        Ok((if joined.is_empty() { first } else { joined.freeze() }, lease))
-    }
+        context: &mut Context<'_>,
+        body: &mut BytesMut,
+    ) -> Poll<Result<bool, Rejection>>;
 }
 
-impl Drop for Upload {
-    fn drop(&mut self) {
-        let unread = self.body.take().filter(|body| !body.is_end_stream() && !self.awaits_continue);
-        if let Some(mut body) = unread {
-            let discard = async move { while let Some(Ok(_)) = body.frame().await {} };
-            tokio::spawn(tokio::time::timeout(LINGER, discard));
+/// Memory is counted as it arrives, so a large `Content-Length` alone holds none of it.
+pub async fn read(
+    upload: &mut impl Upload,
+    limits: &Http,
+    alarm: &mut Alarm,
+    began: Instant,
+    lease: &mut Lease,
+) -> Result<Bytes, Rejection> {
+    lease.check_room(upload.bytes_left().unwrap_or(0))?;
+    let mut body = BytesMut::new();
+    let collect = poll_fn(|context| {
+        loop {
+            let has_more = ready!(upload.poll_append(context, &mut body))?;
+            if body.len() as u64 > limits.max_body_bytes.0 {
+                return Poll::Ready(Err(Rejection::BodyTooLarge(limits.max_body_bytes)));
+            }
+            lease.grow(body.len() as u64 - lease.bytes)?;
+            if !has_more {
+                return Poll::Ready(Ok(()));
+            }
         }
-    }
+    });
+    let timeout = limits.body_timeout;
+    let collected = alarm.within((began + timeout.0).into(), pin!(collect)).await;
+    collected.ok_or(Rejection::SlowBody(timeout))??;
+    Ok(body.freeze())
 }

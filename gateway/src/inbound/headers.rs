@@ -3,11 +3,11 @@
 use anteroom_admin::bearer;
 use anteroom_admission::Seconds;
 use anteroom_config::Config;
-use http::header::{self, HeaderMap, HeaderValue};
+use httparse::Header;
 
-use crate::hop::{self, Words};
+use crate::hop;
+use crate::lines::Lines;
 use crate::rejection::Rejection;
-use crate::upstream::push_line;
 
 const CLASS: &str = "x-anteroom-class";
 const QUEUE_TIMEOUT: &str = "x-anteroom-queue-timeout-ms";
@@ -15,45 +15,37 @@ const QUEUE_TIMEOUT: &str = "x-anteroom-queue-timeout-ms";
 /// A request's headers, sorted in one pass. Of one that is repeated, the first is read.
 #[derive(Default)]
 pub struct Headers<'a> {
-    bearer: Option<&'a [u8]>,
-    api_key: Option<&'a HeaderValue>,
-    class: Option<&'a HeaderValue>,
-    queue_timeout: Option<&'a HeaderValue>,
-    retry_count: Option<&'a HeaderValue>,
-    encoding: Option<&'a HeaderValue>,
-    pub request_id: Option<&'a HeaderValue>,
-    pub anthropic_version: Option<&'a HeaderValue>,
-    pub expect: Option<&'a HeaderValue>,
-    /// Those that a backend gets, as HTTP/1.1 lines.
-    pub passed: Vec<u8>,
+    authorization: Option<&'a [u8]>,
+    api_key: Option<&'a [u8]>,
+    class: Option<&'a [u8]>,
+    queue_timeout: Option<&'a [u8]>,
+    retry_count: Option<&'a [u8]>,
+    encoding: Option<&'a [u8]>,
+    request_id: Option<&'a [u8]>,
+    pub anthropic_version: Option<&'a [u8]>,
 }
 
 impl<'a> Headers<'a> {
-    pub fn read(all: &'a HeaderMap) -> Self {
-        let mut read =
-            Self { bearer: bearer(all), passed: Vec::with_capacity(128), ..Self::default() };
-        let mut connection = Words::default();
-        all.get_all(header::CONNECTION).iter().for_each(|list| connection.add(list.as_bytes()));
-        for (name, value) in all {
-            let name = name.as_str();
+    /// Adds to `passed` those that a backend gets.
+    pub fn read(all: &[Header<'a>], passed: &mut Lines) -> Self {
+        let mut read = Self::default();
+        hop::pass_on(all, passed, |name, value| {
             read.note(name, value);
-            if !is_withheld_from_backends(name) && !hop::ends_here(name, &connection) {
-                push_line(&mut read.passed, name, value.as_bytes());
-            }
-        }
+            !is_withheld_from_backends(name)
+        });
         read
     }
 
-    fn note(&mut self, name: &str, value: &'a HeaderValue) {
+    fn note(&mut self, name: &[u8], value: &'a [u8]) {
         let place = match name {
-            "x-api-key" => &mut self.api_key,
-            CLASS => &mut self.class,
-            QUEUE_TIMEOUT => &mut self.queue_timeout,
-            "x-stainless-retry-count" => &mut self.retry_count,
-            "content-encoding" => &mut self.encoding,
-            "x-request-id" => &mut self.request_id,
-            "anthropic-version" => &mut self.anthropic_version,
-            "expect" => &mut self.expect,
+            b"authorization" => &mut self.authorization,
+            b"x-api-key" => &mut self.api_key,
+            b"x-stainless-retry-count" => &mut self.retry_count,
+            b"content-encoding" => &mut self.encoding,
+            b"x-request-id" => &mut self.request_id,
+            b"anthropic-version" => &mut self.anthropic_version,
+            _ if name == CLASS.as_bytes() => &mut self.class,
+            _ if name == QUEUE_TIMEOUT.as_bytes() => &mut self.queue_timeout,
             _ => return,
         };
         place.get_or_insert(value);
@@ -61,7 +53,12 @@ impl<'a> Headers<'a> {
 
     /// The keys that the request presents; some clients fill one header with a placeholder.
     pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
-        self.bearer.into_iter().chain(self.api_key.map(HeaderValue::as_bytes))
+        self.authorization.and_then(bearer).into_iter().chain(self.api_key)
+    }
+
+    /// The client's own name for the request, if it is fit for the log.
+    pub fn request_id(&self) -> Option<&str> {
+        str::from_utf8(self.request_id?).ok().filter(|id| id.is_ascii() && id.len() <= 128)
     }
 }
 
@@ -76,8 +73,8 @@ pub struct Wishes {
 impl Wishes {
     /// A class above the key's own, `entitled`, is lowered to it.
     pub fn read(headers: &Headers, config: &Config, entitled: usize) -> Result<Self, Rejection> {
-        fn text(value: Option<&HeaderValue>) -> Option<&str> {
-            value.map(|value| value.to_str().unwrap_or_default())
+        fn text(value: Option<&[u8]>) -> Option<&str> {
+            value.map(|value| str::from_utf8(value).unwrap_or_default())
         }
         if text(headers.encoding).is_some_and(|coding| coding != "identity") {
             return Err(Rejection::invalid(
@@ -109,22 +106,24 @@ impl Wishes {
 /// Credentials; what the gateway writes itself; what would compress the reply past the meter; and
 /// what lets a client set its own priority, choose a rank or session, or keep a stream running
 /// after it has left.
-fn is_withheld_from_backends(name: &str) -> bool {
+fn is_withheld_from_backends(name: &[u8]) -> bool {
     matches!(
         name,
-        "authorization"
-            | "x-api-key"
-            | "api-key"
-            | "cookie"
-            | "host"
-            | "accept-encoding"
-            | "content-type"
-            | "x-request-id"
-            | "expect"
-            | "x-vllm-priority"
-            | "x-data-parallel-rank"
-            | "x-session-id"
-            | "x-body-compressed"
-            | "x-conversation-id"
-    ) || ["x-override-", "x-sgl-", "x-sglext-"].iter().any(|prefix| name.starts_with(prefix))
+        b"authorization"
+            | b"x-api-key"
+            | b"api-key"
+            | b"cookie"
+            | b"host"
+            | b"accept-encoding"
+            | b"content-type"
+            | b"x-request-id"
+            | b"expect"
+            | b"x-vllm-priority"
+            | b"x-data-parallel-rank"
+            | b"x-session-id"
+            | b"x-body-compressed"
+            | b"x-conversation-id"
+    ) || ["x-override-", "x-sgl-", "x-sglext-"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix.as_bytes()))
 }

@@ -25,7 +25,7 @@ use pingora_core::services::listening::Service;
 
 use self::connection::{AdminPort, ClientPort};
 pub use self::lifecycle::{Lifecycle, Phase};
-pub use self::watchdog::Watch;
+pub use self::watchdog::{StreamSpawner, Watch};
 use crate::state::Gateway;
 use crate::{admin, observe};
 
@@ -120,7 +120,7 @@ pub fn serve(
 
 fn service<A: ServerApp>(name: &str, address: SocketAddr, threads: usize, app: A) -> Service<A> {
     let mut service = Service::new(name.to_owned(), app);
-    // hyper has buffers of its own.
+    // What serves a connection has buffers of its own.
     service.add_listener(
         ListenerConfig::tcp(address.to_string()).l4_buffer(L4BufferSettings::unbuffered()),
     );

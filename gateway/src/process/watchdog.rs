@@ -1,6 +1,6 @@
 //! Ends connections and streams whose client has stopped sending or reading.
 //!
-//! When a client stops reading, hyper stops polling the reply's body, so the body cannot time
+//! When a client stops reading, the reply's body is no longer polled, so it cannot time
 //! itself out. It leaves a deadline here instead, and the task around it is dropped when that
 //! passes. For HTTP/1.1 the task is the connection; for HTTP/2 it is one stream, so that a slow
 //! reader does not take its neighbours with it.

@@ -7,21 +7,18 @@ use std::task::{Context, Poll, ready};
 use anteroom_admission::Ending;
 use bytes::Bytes;
 use http::StatusCode;
-use http::header::{self, HeaderMap, HeaderValue};
 use http_body::{Body, Frame, SizeHint};
-use http_body_util::{Either, Full};
+use http_body_util::Either;
 use tokio::time::Instant;
 
+use super::Reply;
 use super::events::{EventMeter, Fault};
-use super::headers::{ACCEL_BUFFERING, remove_quota};
+use super::headers::BackendHeaders;
 use super::skim::Skimmer;
-use super::usage::Counts;
 use crate::exchange::{Exchange, Outcome};
 use crate::inbound::route::Api;
 use crate::rejection::Rejection;
 use crate::upstream::Link;
-
-pub type Reply = http::Response<Either<Full<Bytes>, Box<Relay>>>;
 
 /// Ends a reply that cannot carry an error event, by breaking the connection.
 #[derive(Debug, thiserror::Error)]
@@ -51,33 +48,26 @@ impl Relay {
         hide_usage: bool,
         mut exchange: Box<Exchange>,
         status: StatusCode,
-        headers: HeaderMap,
+        headers: BackendHeaders,
         link: Link,
     ) -> Reply {
-        let (mut head, ()) = http::Response::new(()).into_parts();
-        (head.status, head.headers) = (status, headers);
-        remove_quota(&mut head.headers);
-        let content_type = head.headers.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes);
-        let meter = if !head.status.is_success() {
+        let meter = if !status.is_success() {
             Meter::None
-        } else if content_type.is_some_and(|value| value.starts_with(b"text/event-stream")) {
-            head.headers.insert(ACCEL_BUFFERING, HeaderValue::from_static("no"));
-            head.headers
-                .entry(header::CACHE_CONTROL)
-                .or_insert(HeaderValue::from_static("no-cache"));
+        } else if headers.is_event_stream {
             Meter::Events(Box::new(EventMeter::new(api, hide_usage)))
         } else {
             let mut skimmer = Skimmer::default();
-            skimmer.counts = Counts::from_headers(&head.headers).unwrap_or_default();
+            skimmer.counts = headers.counts;
             Meter::Whole(skimmer)
         };
-        exchange.stamp(&mut head);
+        let mut headers = headers.passed;
+        let is_last = exchange.stamp(status, &mut headers);
         let is_empty = link.connection.is_at_end();
         let mut relay = Box::new(Self { api, exchange, meter, source: Some(link), deadline: None });
         if is_empty {
             relay.complete();
         }
-        http::Response::from_parts(head, Either::Right(relay))
+        Reply { status, headers, body: Either::Right(relay), is_last }
     }
 
     fn pass(&mut self, data: Bytes) -> Bytes {

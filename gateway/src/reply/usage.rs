@@ -1,7 +1,6 @@
 //! Token counts in each API's words.
 
 use anteroom_admission::Usage;
-use http::HeaderMap;
 use serde::Deserialize;
 
 /// An OpenAI or Anthropic `usage`, or TGI's `details`.
@@ -35,15 +34,12 @@ impl Counts {
         serde_json::from_slice(object).ok()
     }
 
-    /// TGI reports a reply that is not streamed in its headers.
-    pub fn from_headers(headers: &HeaderMap) -> Option<Self> {
-        // Hashing the name would cost more than looking through a reply's few headers.
-        let count = |name| {
-            let (_, value) = headers.iter().find(|(other, _)| other.as_str() == name)?;
-            value.to_str().ok()?.parse().ok()
-        };
-        let completion_tokens = Some(count("x-generated-tokens")?);
-        Some(Self { prompt_tokens: count("x-prompt-tokens"), completion_tokens, ..Self::default() })
+    /// A prompt's count alone is no usage: the output would go uncharged.
+    pub fn from_headers(prompt: Option<&[u8]>, generated: Option<&[u8]>) -> Self {
+        let count = |value: Option<&[u8]>| str::from_utf8(value?).ok()?.parse().ok();
+        let completion_tokens = count(generated);
+        let prompt_tokens = completion_tokens.and(count(prompt));
+        Self { prompt_tokens, completion_tokens, ..Self::default() }
     }
 
     /// Later counts are cumulative, but may leave out what was said before.

@@ -8,14 +8,16 @@ use std::time::{Duration, Instant};
 use anteroom_admission::{BackendId, EngineReport, Health};
 use anteroom_config::BackendUrl;
 use bytes::Bytes;
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
+use httparse::Header;
 use parking_lot::Mutex;
 
 use super::connections::{Idle, connect};
 use super::fleet::{Settings, Shared};
 use super::health::{Judge, Sign};
-use super::wire::{Connection, SendError, push_line};
+use super::wire::{Connection, SendError};
 use crate::alarm::Alarm;
+use crate::lines::write_number;
 use crate::sharing::{Account, Names};
 
 pub struct Backend {
@@ -99,30 +101,32 @@ impl Backend {
         body: &[Bytes],
     ) -> Vec<u8> {
         let mut head = Vec::with_capacity(256 + lines.len());
-        for part in [method, " ", &self.url.prefix, path, " HTTP/1.1\r\n"] {
+        for part in [method, " ", &self.url.prefix, path, " HTTP/1.1\r\nhost: ", &self.host] {
             head.extend_from_slice(part.as_bytes());
         }
-        let length: usize = body.iter().map(Bytes::len).sum();
-        push_line(&mut head, "host", self.host.as_bytes());
-        push_line(&mut head, "content-length", itoa::Buffer::new().format(length).as_bytes());
+        head.extend_from_slice(b"\r\ncontent-length: ");
+        write_number(&mut head, body.iter().map(|piece| piece.len() as u64).sum());
         if let Some(key) = &settings.authorization {
-            push_line(&mut head, "authorization", key.as_bytes());
+            head.extend_from_slice(b"\r\nauthorization: ");
+            head.extend_from_slice(key.as_bytes());
         }
+        head.extend_from_slice(b"\r\n");
         head.extend_from_slice(lines);
         head.extend_from_slice(b"\r\n");
         head
     }
 
-    /// Returns when the reply's headers have come. `sending` is called before the first byte goes.
-    pub async fn post(
+    /// Returns when the reply's headers have come, with what `read` makes of them. `sending` is
+    /// called before the first byte goes.
+    pub async fn post<T>(
         self: Arc<Self>,
         path: &str,
         lines: &[u8],
         body: &[Bytes],
-        reply_headers: &mut HeaderMap,
+        read: impl Fn(&[Header<'_>]) -> T + Copy,
         alarm: &mut Alarm,
         mut sending: impl FnMut(),
-    ) -> Result<(StatusCode, Link), Failure> {
+    ) -> Result<(StatusCode, T, Link), Failure> {
         let (head, timeouts) = {
             let settings = self.shared.settings.load();
             (self.head(&settings, "POST", path, lines, body), settings.pool.timeouts)
@@ -136,13 +140,13 @@ impl Backend {
             };
             sending();
             let deadline = Instant::now() + timeouts.response.0;
-            let sent = alarm
-                .within(deadline.into(), pin!(connection.send(&head, body, reply_headers)))
-                .await;
+            let sent =
+                alarm.within(deadline.into(), pin!(connection.send(&head, body, read))).await;
             let (failure, why) = match sent {
-                Some(Ok(status)) => {
+                Some(Ok((status, headers))) => {
                     return Ok((
                         status,
+                        headers,
                         Link { backend: self, connection, silence: timeouts.silence.0 },
                     ));
                 }

@@ -11,4 +11,3 @@ mod wire;
 
 pub use backend::{Backend, Failure, Link};
 pub use fleet::{Fleet, Settings};
-pub use wire::push_line;

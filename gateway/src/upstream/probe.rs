@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anteroom_admission::Health;
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
 use serde::Deserialize;
 use tokio::sync::watch;
 
@@ -114,7 +114,7 @@ async fn get(backend: &Backend, idle: &Idle, path: &str) -> Result<(StatusCode, 
     let head = backend.head(&backend.shared.settings.load(), "GET", path, &[], &[]);
     let fetch = async {
         Some((
-            connection.send(&head, &[], &mut HeaderMap::new()).await.ok()?,
+            connection.send(&head, &[], |_| ()).await.ok()?.0,
             connection.collect(MAX_PAGE).await?,
         ))
     };

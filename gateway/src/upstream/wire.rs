@@ -11,12 +11,11 @@ use std::task::{Context, Poll, Waker, ready};
 
 use bytes::{Buf, Bytes, BytesMut};
 use http::StatusCode;
-use http::header::{HeaderMap, HeaderName, HeaderValue};
-use httparse::{ParserConfig, Status};
+use httparse::{Header, ParserConfig, Status};
 use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::hop::{self, Words};
+use crate::hop::Words;
 
 /// Reads start small, since most are one event, and double while they come back full.
 const FIRST_READ: usize = 4 << 10;
@@ -57,14 +56,6 @@ pub enum SendError {
     Unanswered,
 }
 
-/// Adds a header. `value` must hold no line break, as no `HeaderValue` does.
-pub fn push_line(lines: &mut Vec<u8>, name: &str, value: &[u8]) {
-    lines.extend_from_slice(name.as_bytes());
-    lines.extend_from_slice(b": ");
-    lines.extend_from_slice(value);
-    lines.extend_from_slice(b"\r\n");
-}
-
 #[cold]
 fn malformed<E>(_: E) -> io::Error {
     io::ErrorKind::InvalidData.into()
@@ -100,14 +91,13 @@ impl Connection {
         if let Next::Bytes(left) = self.next { Some(left) } else { None }
     }
 
-    /// Returns when the reply's headers have come, and leaves in `headers` those that concern more
-    /// than this connection.
-    pub async fn send(
+    /// Returns when the reply's headers have come, with what `read` makes of them.
+    pub async fn send<T>(
         &mut self,
         head: &[u8],
         body: &[Bytes],
-        headers: &mut HeaderMap,
-    ) -> Result<StatusCode, SendError> {
+        read: impl Fn(&[Header<'_>]) -> T,
+    ) -> Result<(StatusCode, T), SendError> {
         self.read_size = FIRST_READ;
         let mut sent = 0;
         // A backend that refuses a large body may answer and close before all of it is sent.
@@ -116,9 +106,9 @@ impl Connection {
         self.keeps_alive = is_sent;
         let error = if is_sent { SendError::Unanswered } else { SendError::Unsent };
         loop {
-            match self.parse_head(headers).map_err(|_| error)? {
-                Some(status) if status.is_informational() => {}
-                Some(status) => return Ok(status),
+            match self.parse_head(&read).map_err(|_| error)? {
+                Some((status, _)) if status.is_informational() => {}
+                Some(head) => return Ok(head),
                 None => poll_fn(|context| self.poll_more(context)).await.map_err(|_| error)?,
             }
         }
@@ -156,7 +146,10 @@ impl Connection {
         transport.poll_flush(context)
     }
 
-    fn parse_head(&mut self, headers: &mut HeaderMap) -> io::Result<Option<StatusCode>> {
+    fn parse_head<T>(
+        &mut self,
+        read: impl Fn(&[Header<'_>]) -> T,
+    ) -> io::Result<Option<(StatusCode, T)>> {
         if self.buffer.is_empty() {
             return Ok(None);
         }
@@ -168,39 +161,26 @@ impl Connection {
             &mut fields,
         );
         let Status::Complete(length) = status.map_err(malformed)? else { return Ok(None) };
-        let (mut connection, mut coding, mut declared) = (Words::default(), Words::default(), None);
-        for field in parsed.headers.iter() {
-            if field.name.eq_ignore_ascii_case("connection") {
-                connection.add(field.value);
-            } else if field.name.eq_ignore_ascii_case("transfer-encoding") {
-                coding.add(field.value);
-            } else if field.name.eq_ignore_ascii_case("content-length") {
-                declared.get_or_insert(field.value);
-            }
-        }
-        headers.clear();
-        for field in parsed.headers.iter() {
-            let name = HeaderName::from_bytes(field.name.as_bytes()).map_err(malformed)?;
-            if !hop::ends_here(name.as_str(), &connection) {
-                headers.append(name, HeaderValue::from_bytes(field.value).map_err(malformed)?);
-            }
-        }
+        let headers = &*parsed.headers;
+        let declared =
+            headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
         let status = StatusCode::from_u16(parsed.code.unwrap_or(0)).map_err(malformed)?;
-        self.keeps_alive &= parsed.version == Some(1) && !connection.contains("close");
+        self.keeps_alive &=
+            parsed.version == Some(1) && !Words::of("connection", headers).contains(b"close");
         self.next = match declared {
             _ if status.is_informational() || matches!(status.as_u16(), 204 | 304) => Next::Nothing,
-            _ if coding.contains("chunked") => Next::ChunkSize,
+            _ if Words::of("transfer-encoding", headers).contains(b"chunked") => Next::ChunkSize,
             Some(length) => {
-                match str::from_utf8(length).map_err(malformed)?.parse().map_err(malformed)? {
+                match str::from_utf8(length.value).map_err(malformed)?.parse().map_err(malformed)? {
                     0 => Next::Nothing,
                     length => Next::Bytes(length),
                 }
             }
             None => Next::AllUntilClose,
         };
-        drop((connection, coding));
+        let headers = read(headers);
         self.buffer.advance(length);
-        Ok(Some(status))
+        Ok(Some((status, headers)))
     }
 
     fn poll_fill(&mut self, context: &mut Context<'_>) -> Poll<io::Result<usize>> {
@@ -306,7 +286,7 @@ mod tests {
             (!closes).then_some(theirs)
         });
         let mut connection = Connection::new(ours);
-        let status = connection.send(b"?", &[], &mut HeaderMap::new()).await.ok()?.as_u16();
+        let status = connection.send(b"?", &[], |_| ()).await.ok()?.0.as_u16();
         let body = String::from_utf8(connection.collect(100).await?).unwrap();
         let _open = backend.await;
         Some((status, body, connection.is_usable()))
@@ -350,14 +330,14 @@ mod tests {
                 let mut request = vec![0; size + 7];
                 theirs.read_exact(&mut request).await.unwrap();
                 let reply = "HTTP/1.1 103 Early Hints\r\nLink: a\r\n\r\n\
-                             HTTP/1.1 204 None\r\nConnection: X-Own\r\nX-Own: 1\r\nX-Kept: 2\r\n\r\n";
+                             HTTP/1.1 204 None\r\nX-Kept: 2\r\n\r\n";
                 theirs.write_all(reply.as_bytes()).await.unwrap();
                 request
             });
-            let mut headers = HeaderMap::new();
-            let status = Connection::new(ours).send(b"head", &body, &mut headers).await;
-            assert_eq!((status, backend.await.unwrap()), (Ok(StatusCode::NO_CONTENT), expected));
-            assert_eq!(headers.keys().collect::<Vec<_>>(), ["x-kept"]);
+            let head =
+                Connection::new(ours).send(b"head", &body, |all| all[0].name.to_owned()).await;
+            assert_eq!(head, Ok((StatusCode::NO_CONTENT, "X-Kept".to_owned())));
+            assert_eq!(backend.await.unwrap(), expected);
         }
     }
 
