@@ -128,6 +128,14 @@ async fn older_and_rarer_forms_of_http_are_served() {
 }
 
 #[tokio::test]
+async fn between_requests_a_line_break_is_skipped_and_http2_is_not_begun() {
+    let (gateway, request) = (echoing(json!({})).await, usual(&numbered(0)));
+    assert_eq!(statuses(&gateway, &[&request, "\r\n", &request, "\r\n", LAST]).await, [200; 3]);
+    let replies = converse(&gateway, &[&request, "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"]).await;
+    assert_eq!(replies, [(200, numbered(0))]);
+}
+
+#[tokio::test]
 async fn replies_are_the_same_over_every_protocol() {
     let (mut backend, mut gateway) = pair(limits(json!({"requests_per_minute": 60}))).await;
     let mut seen = Vec::new();

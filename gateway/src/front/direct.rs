@@ -24,7 +24,7 @@ use crate::reply::{Reply, ReplyBody};
 /// What is read ahead of need. It holds a head, and most bodies with it.
 const READ_AHEAD: usize = 8 << 10;
 /// The most of a body that is read before it is counted against the memory limits.
-const LARGEST_READ: u64 = 256 << 10;
+const LARGEST_READ: usize = 256 << 10;
 /// Pieces of a reply that are ready together are written together, until they pass this size.
 const GATHERED: usize = 16 << 10;
 
@@ -62,6 +62,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> Direct<'a, S> {
                 (receive(client.gateway.clone(), client.watch.clone(), &head), size)
             };
             self.received.advance(size);
+            client.speaks_http1 = true;
             let reply = match received {
                 Ok(mut visit) => {
                     let read = visit.read(&mut self).await;
@@ -87,24 +88,36 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> Direct<'a, S> {
         None
     }
 
+    /// Reads ahead. Returns whether the client is still there.
+    fn poll_receive(&mut self, context: &mut Context<'_>) -> Poll<bool> {
+        poll_read_buf(Pin::new(&mut self.stream), context, &mut self.received)
+            .map(|read| read.is_ok_and(|read| read > 0))
+    }
+
     /// Whether another request has begun, and not the end of the connection.
     fn poll_request(&mut self, context: &mut Context<'_>, client: &mut Client) -> Poll<bool> {
-        if !self.received.is_empty() {
-            return Poll::Ready(true);
-        }
-        self.received.reserve(READ_AHEAD);
-        match poll_read_buf(Pin::new(&mut self.stream), context, &mut self.received) {
-            Poll::Ready(read) => Poll::Ready(read.is_ok_and(|read| read > 0)),
-            Poll::Pending => client.poll_closing(context).map(|()| false),
+        loop {
+            // Some clients end a body with a line break that its length does not count.
+            while self.received.starts_with(b"\r\n") {
+                self.received.advance(2);
+            }
+            if !self.received.is_empty() {
+                return Poll::Ready(true);
+            }
+            self.received.reserve(READ_AHEAD);
+            match self.poll_receive(context) {
+                Poll::Ready(true) => {}
+                Poll::Ready(false) => return Poll::Ready(false),
+                Poll::Pending => return client.poll_closing(context).map(|()| false),
+            }
         }
     }
 
-    /// Ready if the client has hung up. One that has sent its next requests already is found
-    /// out only by writing to it.
+    /// Ready if the client has hung up. One whose further requests fill the read-ahead is found out
+    /// only by writing to it.
     fn poll_gone(&mut self, context: &mut Context<'_>) -> Poll<()> {
         while self.received.len() < READ_AHEAD {
-            let read = poll_read_buf(Pin::new(&mut self.stream), context, &mut self.received);
-            if !ready!(read).is_ok_and(|read| read > 0) {
+            if !ready!(self.poll_receive(context)) {
                 return Poll::Ready(());
             }
         }
@@ -200,7 +213,7 @@ fn write_chunk(wire: &mut Vec<u8>, data: &[u8]) {
     wire.extend_from_slice(b"\r\n");
 }
 
-impl<S: AsyncRead + Unpin> Upload for Direct<'_, S> {
+impl<S: AsyncRead + AsyncWrite + Unpin> Upload for Direct<'_, S> {
     fn bytes_left(&self) -> Option<u64> {
         Some(self.bytes_left)
     }
@@ -211,18 +224,21 @@ impl<S: AsyncRead + Unpin> Upload for Direct<'_, S> {
         body: &mut BytesMut,
     ) -> Poll<Result<bool, Rejection>> {
         let left = self.bytes_left as usize;
-        if body.is_empty() && self.received.len() >= left {
-            (*body, self.bytes_left) = (self.received.split_to(left), 0);
-            return Poll::Ready(Ok(false));
-        }
-        body.reserve(left);
-        let read = if self.received.is_empty() {
-            let mut room = body.limit(self.bytes_left.min(LARGEST_READ) as usize);
+        let read = if body.is_empty() {
+            if left > 0 && self.received.is_empty() && !ready!(self.poll_receive(context)) {
+                return Poll::Ready(Err(Rejection::BrokenBody));
+            }
+            if self.received.len() >= left {
+                *body = self.received.split_to(left);
+            } else {
+                body.reserve(left);
+                body.put(&mut self.received);
+            }
+            body.len()
+        } else {
+            let mut room = body.limit(left.min(LARGEST_READ));
             let read = ready!(poll_read_buf(Pin::new(&mut self.stream), context, &mut room));
             read.ok().filter(|&read| read > 0).ok_or(Rejection::BrokenBody)?
-        } else {
-            body.put(&mut self.received);
-            body.len()
         };
         self.bytes_left -= read as u64;
         Poll::Ready(Ok(self.bytes_left > 0))

@@ -39,6 +39,7 @@ pub async fn serve(
         .http2()
         .max_header_list_size(MAX_HEADER_BYTES as u32)
         .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION);
+    let builder = if client.speaks_http1 { builder.http1_only() } else { builder };
     let gateway = client.gateway.clone();
     let service = service_fn(move |request| handle(gateway.clone(), request));
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
@@ -107,11 +108,12 @@ impl Upload for Unread {
         whole: &mut BytesMut,
     ) -> Poll<Result<bool, Rejection>> {
         self.awaits_continue = false;
-        whole.reserve(self.bytes_left().unwrap_or(0) as usize);
+        let left = self.bytes_left().unwrap_or(0);
         if let Some(body) = self.body.as_mut().filter(|body| !body.is_end_stream())
             && let Some(frame) = ready!(Pin::new(body).poll_frame(context))
         {
             let frame = frame.map_err(|_| Rejection::BrokenBody)?;
+            whole.reserve(left as usize);
             whole.extend_from_slice(&frame.into_data().unwrap_or_default());
         } else {
             self.body = None;

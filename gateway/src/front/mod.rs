@@ -33,6 +33,8 @@ struct Client {
     watch: Arc<Watch>,
     closing: Pin<Box<Fuse<WaitForCancellationFutureOwned>>>,
     is_listening: bool,
+    /// Once it has, HTTP/2's preface is an error like any other.
+    speaks_http1: bool,
 }
 
 impl Client {
@@ -51,7 +53,7 @@ pub async fn serve(
     mut stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
 ) {
     let closing = Box::pin(gateway.lifecycle.closing.clone().cancelled_owned().fuse());
-    let mut client = Client { gateway, watch, closing, is_listening: false };
+    let mut client = Client { gateway, watch, closing, is_listening: false, speaks_http1: false };
     // Each is boxed, or the task would keep room for the larger.
     let Some(unread) = Box::pin(Direct::new(&mut stream).serve(&mut client)).await else { return };
     let (reader, writer) = tokio::io::split(stream);
