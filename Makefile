@@ -1,7 +1,6 @@
 # nginx, HAProxy and the like install into sbin.
 export PATH := $(PATH):/usr/sbin
 JS := .rigs/js/node_modules/.bin
-PROFILED := $(CURDIR)/target/profiled/anteroom
 RELEASE = anteroom-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(shell rustc --print host-tuple)
 
 .PHONY: demo test e2e lint audit fuzz soak release dist bench bench-peers bench-replicas bench-webhook goodput \
@@ -21,7 +20,6 @@ e2e: build-tools
 	.rigs/prometheus/bin/promtool test rules deploy/alerts.test.yaml
 	cargo test --locked --workspace --test it -- --ignored --test-threads 1
 	.rigs/python/bin/pytest e2e
-	scripts/train target/debug/anteroom target/tmp/train
 
 lint: build-tools
 	@scripts/need shellcheck python3=python3-venv npm
@@ -50,19 +48,19 @@ soak: build-tools
 	cargo bench --locked --bench bench -- soak
 
 release: build-tools
-	scripts/release
+	cargo build --locked --release --bin anteroom
 
 dist: release
 	rm -rf target/dist && mkdir -p target/dist/$(RELEASE)
-	cp -R "$(PROFILED)" README.md LICENSE docs deploy target/dist/$(RELEASE)
+	cp -R target/release/anteroom README.md LICENSE docs deploy target/dist/$(RELEASE)
 	mkdir target/dist/$(RELEASE)/config
 	cp -R config/examples config/gateway.schema.json target/dist/$(RELEASE)/config
 	cd target/dist && tar -czf $(RELEASE).tar.gz $(RELEASE) && sha256sum $(RELEASE).tar.gz | tee SHA256SUMS
 
-bench: release
+bench: build-tools
 	@scripts/need nginx=nginx-light python3=python3-venv
 	@scripts/rig vllm-router
-	ANTEROOM_BINARY="$(PROFILED)" cargo bench --locked --bench bench -- cpu memory decisions
+	cargo bench --locked --bench bench -- cpu memory decisions
 
 bench-peers: build-tools
 	@scripts/need haproxy python3=python3-venv

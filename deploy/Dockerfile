@@ -4,9 +4,9 @@ FROM rust:1.95-bookworm AS build
 RUN apt-get update && apt-get install -y --no-install-recommends cmake
 WORKDIR /src
 COPY . .
-RUN scripts/release
+RUN cargo build --locked --release --bin anteroom
 
 FROM gcr.io/distroless/cc-debian12:nonroot
-COPY --from=build /src/target/profiled/anteroom /usr/local/bin/anteroom
+COPY --from=build /src/target/release/anteroom /usr/local/bin/anteroom
 USER 65532:65532
 ENTRYPOINT ["/usr/local/bin/anteroom"]
