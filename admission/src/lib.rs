@@ -4,8 +4,6 @@
 //! simulator) reports what happened and when, collects the resulting [`Event`]s, and calls
 //! [`Admission::tick`] at [`Admission::next_wake`]. Time must not go backwards.
 //!
-//! [`scaling`] decides in the same way how many replicas a pool needs.
-//!
 //! What always holds between calls:
 //! - Every live [`Ticket`] is in exactly one queue or on exactly one backend.
 //! - A ticket ends once: in an [`Event::Refuse`], or in [`Admission::finish`].
@@ -27,7 +25,6 @@ mod refusal;
 mod registry;
 mod replicas;
 mod request;
-pub mod scaling;
 mod signals;
 mod tickets;
 

@@ -1,6 +1,6 @@
 //! The autoscaler: one worker for each `InferenceAutoscaler`, on the replica that leads.
 //!
-//! What to scale to is decided by `anteroom_admission::scaling`, and how far it can go by `room`.
+//! What to scale to is decided by `anteroom_autoscaler`, and how far it can go by `room`.
 
 mod gateways;
 mod pods;

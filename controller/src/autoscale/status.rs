@@ -1,7 +1,7 @@
 //! What an autoscaler says of itself, worked out apart from writing it.
 
 use anteroom_admission::Seconds;
-use anteroom_admission::scaling::{Decision, Fleet, Why};
+use anteroom_autoscaler::{Decision, Fleet, Why};
 use chrono::{DateTime, Utc};
 use serde_json::{Value, json};
 

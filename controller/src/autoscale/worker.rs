@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anteroom_admission::scaling::{Fleet, INTERVAL, Scaler, Why};
+use anteroom_autoscaler::{Fleet, INTERVAL, Scaler, Why};
 use anteroom_config::autoscaler::{Autoscaler, InferenceAutoscaler};
 use anyhow::Context;
 use foldhash::HashSet;

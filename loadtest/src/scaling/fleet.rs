@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anteroom_admission::Seconds;
-use anteroom_admission::scaling::{Fleet, INTERVAL, Scaler};
+use anteroom_autoscaler::{Fleet, INTERVAL, Scaler};
 use anteroom_config::autoscaler::{Autoscaler, TargetRef};
 
 use super::hpa::{self, Hpa};

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use anteroom_admission::{Histogram, Seconds};
+
 use super::merge::Sample;
-use crate::{Histogram, Seconds};
 
 /// The trend is read from four blocks of this length.
 const BLOCK: Seconds = 30.0;

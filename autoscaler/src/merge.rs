@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{ClassSignals, Health, Histogram, PoolSignals, Seconds, Signals};
+use anteroom_admission::{ClassSignals, Health, Histogram, PoolSignals, Seconds, Signals};
 
 /// A gateway that has not answered for this long is forgotten.
 const MEMORY: Seconds = 30.0;

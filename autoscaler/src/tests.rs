@@ -1,9 +1,9 @@
 //! The decision against a fluid model of a pool, in which one replica does 100 requests a second.
 
+use anteroom_admission::{BackendSignals, ClassSignals, PoolSignals};
 use anteroom_config::autoscaler::TargetRef;
 
 use super::*;
-use crate::{BackendSignals, ClassSignals, PoolSignals};
 
 const EACH: f64 = 100.0;
 

@@ -1,4 +1,4 @@
-//! How many replicas a pool needs. Like the rest of this crate it is told the time.
+//! How many replicas a pool needs. It does no I/O and is told the time.
 //!
 //! The queue and the first-token times say *whether* to grow: only under pressure that lasts.
 //! Demand over one replica's capacity says *how far*, so one step gets there, and replicas that
@@ -10,13 +10,13 @@ mod merge;
 #[cfg(test)]
 mod tests;
 
+use anteroom_admission::{Seconds, Signals};
 use anteroom_config::Span;
 use anteroom_config::autoscaler::Autoscaler;
 
 use self::history::{History, Peaks, Stretch};
 use self::learning::{Capacity, Startup};
 use self::merge::{Merger, Sample};
-use crate::{Seconds, Signals};
 
 /// How often [`Scaler::decide`] expects to be called.
 pub const INTERVAL: Seconds = 1.0;

@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 
+use anteroom_admission::Seconds;
+
 use super::Fleet;
 use super::merge::Sample;
-use crate::Seconds;
 
 /// Until one has been seen. Loading a model takes minutes.
 const ASSUMED_STARTUP: Seconds = 120.0;
