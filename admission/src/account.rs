@@ -30,7 +30,7 @@ impl Account {
         let requests = Rate::new(limits.requests_per_minute, limits.burst_requests);
         let tokens = Rate::new(limits.tokens_per_minute, limits.burst_tokens);
         for (bucket, rate) in [(&mut self.requests, requests), (&mut self.tokens, tokens)] {
-            match (bucket.as_mut(), rate.map(|rate| rate.shared_by(sharing.replicas()))) {
+            match (bucket.as_mut(), rate.map(|rate| rate.shared_by(sharing.gateways()))) {
                 (Some(bucket), Some(rate)) => bucket.resize(now, rate),
                 (_, rate) => *bucket = rate.map(|rate| Bucket::full(now, rate)),
             }
@@ -39,12 +39,12 @@ impl Account {
         self.spare = None;
     }
 
-    pub fn mirror(&mut self, now: Seconds, shared: Quota, replicas: f64) {
+    pub fn sync_buckets(&mut self, now: Seconds, shared: Quota, gateways: f64) {
         for (bucket, meter) in
             [(&mut self.requests, shared.requests), (&mut self.tokens, shared.tokens)]
         {
             if let Some((bucket, meter)) = bucket.as_mut().zip(meter) {
-                bucket.charge(now, bucket.level(now) - meter.level / replicas);
+                bucket.charge(now, bucket.level(now) - meter.level / gateways);
             }
         }
     }
@@ -74,7 +74,7 @@ impl Account {
     }
 
     pub fn quota(&self, now: Seconds) -> Quota {
-        let meter = |bucket: &Bucket| Meter { rate: bucket.rate(), level: bucket.level(now) };
+        let meter = |bucket: &Bucket| BucketLevel { rate: bucket.rate(), level: bucket.level(now) };
         Quota {
             requests: self.requests.as_ref().map(meter),
             tokens: self.tokens.as_ref().map(meter),
@@ -97,12 +97,12 @@ pub struct Tenant {
 
 /// One bucket at one moment.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Meter {
+pub struct BucketLevel {
     pub rate: Rate,
     pub level: f64,
 }
 
-impl Meter {
+impl BucketLevel {
     pub fn full_in(&self) -> Seconds {
         match self.rate.burst > 0.0 {
             true => self.rate.wait(self.level, self.rate.burst),
@@ -114,14 +114,14 @@ impl Meter {
 /// What is left to an account.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Quota {
-    pub requests: Option<Meter>,
-    pub tokens: Option<Meter>,
+    pub requests: Option<BucketLevel>,
+    pub tokens: Option<BucketLevel>,
 }
 
 impl Quota {
     /// For each kind, the bucket that has less left.
     pub fn tighter(self, other: Self) -> Self {
-        let pick = |a: Option<Meter>, b: Option<Meter>| match (a, b) {
+        let pick = |a: Option<BucketLevel>, b: Option<BucketLevel>| match (a, b) {
             (Some(first), Some(second)) if second.level < first.level => b,
             _ => a.or(b),
         };
@@ -141,17 +141,17 @@ impl Quota {
             }
         };
         for quota in quotas {
-            if let Some(Meter { rate, level }) = quota.requests {
+            if let Some(BucketLevel { rate, level }) = quota.requests {
                 consider(Reason::RateRequests, rate.wait(level, 1.0));
             }
             match quota.tokens {
-                Some(Meter { rate, .. }) if prompt > rate.burst => {
+                Some(BucketLevel { rate, .. }) if prompt > rate.burst => {
                     consider(Reason::ExceedsLimit, f64::INFINITY);
                 }
-                Some(Meter { rate, .. }) if rate.burst == 0.0 => {
+                Some(BucketLevel { rate, .. }) if rate.burst == 0.0 => {
                     consider(Reason::RateTokens, f64::INFINITY);
                 }
-                Some(Meter { rate, level }) => {
+                Some(BucketLevel { rate, level }) => {
                     consider(Reason::RateTokens, rate.wait(level, reserve.min(rate.burst)));
                 }
                 None => {}

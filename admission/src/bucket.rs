@@ -17,8 +17,8 @@ impl Rate {
     }
 
     /// One gateway's share, rounded up.
-    pub(crate) fn shared_by(self, replicas: u32) -> Self {
-        let share = |whole: f64| (whole / f64::from(replicas)).ceil();
+    pub(crate) fn shared_by(self, gateways: u32) -> Self {
+        let share = |whole: f64| (whole / f64::from(gateways)).ceil();
         Self { per_minute: share(self.per_minute), burst: share(self.burst) }
     }
 

@@ -18,29 +18,29 @@ mod estimate;
 mod heap;
 mod histogram;
 mod pacing;
+mod peers;
 mod pool;
 mod prefix;
 mod queue;
 mod refusal;
 mod registry;
-mod replicas;
 mod request;
 mod signals;
 mod tickets;
 
 pub use self::core::{Admission, Ids, TenantState};
-pub use account::{Meter, Quota};
+pub use account::{BucketLevel, Quota};
 pub use backend::Health;
 pub use bucket::{Bucket, Rate};
 pub use estimate::Shape;
 pub use histogram::Histogram;
 pub use pacing::EngineReport;
+pub use peers::{CapScope, PoolSummary, Sharing, Summary};
 pub use prefix::Prefix;
 pub use refusal::{Reason, Refusal};
 pub use registry::{BackendId, KeyId, PoolId};
-pub use replicas::{PoolSummary, Scope, Sharing, Summary};
 pub use request::{
-    Arrival, Ending, Event, Grant, Payment, Settlement, Spared, Ticket, Usage, Verdict,
+    Arrival, DryRun, Ending, Event, Grant, Payment, Settlement, Ticket, Usage, Verdict,
 };
 pub use signals::{BackendSignals, ClassSignals, PoolSignals, Signals, Totals};
 

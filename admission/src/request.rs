@@ -38,7 +38,7 @@ pub enum Payment {
     /// From the buckets here.
     Local,
     /// Buckets shared with other gateways have paid, or have refused.
-    Made,
+    Shared,
     Refused(Refusal),
 }
 
@@ -56,13 +56,13 @@ pub struct Grant {
     pub pool: PoolId,
     pub backend: BackendId,
     /// In dry-run, what would have happened otherwise.
-    pub spared: Option<Spared>,
+    pub dry_run: Option<DryRun>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Spared {
-    Wait,
-    Refusal(Reason),
+pub enum DryRun {
+    WouldWait,
+    WouldRefuse(Reason),
 }
 
 /// The fate of a request that was waiting.
@@ -96,7 +96,7 @@ pub enum Ending {
     /// The reply is complete.
     Served(Option<Usage>),
     /// The client left or the reply broke off. A backend may have done part of the work.
-    Cut(Option<Usage>),
+    Interrupted(Option<Usage>),
     /// The backend answered with an error and produced nothing. Costs a request and no tokens.
     Rejected,
     /// No backend took it. Costs nothing.

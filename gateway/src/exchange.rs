@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anteroom_admission::{Ending, Quota, Settlement, Spared, Ticket};
+use anteroom_admission::{DryRun, Ending, Quota, Settlement, Ticket};
 use http::StatusCode;
 
 use crate::alarm::Alarm;
@@ -146,10 +146,10 @@ impl Exchange {
         self.record.id.as_str()
     }
 
-    pub fn note_spared(&mut self, spared: Option<Spared>) {
+    pub fn note_spared(&mut self, spared: Option<DryRun>) {
         self.record.spared = self.record.spared.or(spared.map(|spared| match spared {
-            Spared::Wait => WOULD_QUEUE,
-            Spared::Refusal(reason) => reason.code(),
+            DryRun::WouldWait => WOULD_QUEUE,
+            DryRun::WouldRefuse(reason) => reason.code(),
         }));
     }
 

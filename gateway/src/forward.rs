@@ -45,7 +45,8 @@ pub async fn forward(
     loop {
         let backend = wait_for(exchange, turn).await?;
         attempts += 1;
-        let (alarm, sending) = (&mut exchange.alarm, || exchange.ending = Ending::Cut(None));
+        let (alarm, sending) =
+            (&mut exchange.alarm, || exchange.ending = Ending::Interrupted(None));
         let reason = match backend.post(path, headers.as_bytes(), &body, read, alarm, sending).await
         {
             Ok((status, headers, link)) => match status {
@@ -92,7 +93,7 @@ async fn wait_for(exchange: &mut Exchange, mut turn: Turn) -> Result<Arc<Backend
                     turn = exchange.gateway.desk.retry(grant.ticket);
                     continue;
                 }
-                exchange.note_spared(grant.spared);
+                exchange.note_spared(grant.dry_run);
                 exchange.record.backend = Some(backend.name.clone());
                 return Ok(backend);
             }

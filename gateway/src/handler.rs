@@ -99,9 +99,9 @@ impl Visit {
             Ok(body) => Ok((body, lease)),
             Err(Rejection::OutOfBuffer { .. }) => {
                 let (pools, class) = (terms.reachable_pools(), terms.class());
-                let wait = gateway
-                    .desk
-                    .decide(|admission, now| admission.come_back(now, caller.id, class, &pools));
+                let wait = gateway.desk.decide(|admission, now| {
+                    admission.retry_after_unread(now, caller.id, class, &pools)
+                });
                 Err(Rejection::OutOfBuffer { retry_after: Some(wait) })
             }
             Err(other) => Err(other),
@@ -160,7 +160,7 @@ fn screen(
     if length.is_none_or(|length| length > SMALL_BODY) {
         let (pools, bytes) = (terms.reachable_pools(), length.unwrap_or(0));
         let refusal = exchange.gateway.desk.decide(|admission, now| {
-            admission.screen(now, terms.caller.id, terms.class(), &pools, bytes)
+            admission.precheck(now, terms.caller.id, terms.class(), &pools, bytes)
         });
         refusal.map_or(Ok(()), Err)?;
     }
@@ -227,8 +227,9 @@ async fn pay(
     gateway: &Gateway,
     arrival: &mut Arrival<'_>,
 ) -> Result<Option<Quota>, Rejection> {
-    let price =
-        hold.has_buckets().then(|| gateway.desk.decide(|admission, _| admission.price(arrival)));
+    let price = hold
+        .has_buckets()
+        .then(|| gateway.desk.decide(|admission, _| admission.token_estimate(arrival)));
     let Some((prompt, reserve)) = price.flatten() else { return Ok(None) };
     let (payment, quota) = hold.reserve(prompt, reserve).await?;
     arrival.payment = payment;

@@ -5,8 +5,8 @@ use crate::estimate::{Estimate, cost};
 use crate::pool::Placement;
 use crate::request::{Claim, Request};
 use crate::{
-    Arrival, Event, Grant, KeyId, Payment, PoolId, Quota, Reason, Refusal, Seconds, Sharing,
-    Spared, Ticket, Verdict,
+    Arrival, DryRun, Event, Grant, KeyId, Payment, PoolId, Quota, Reason, Refusal, Seconds,
+    Sharing, Ticket, Verdict,
 };
 
 impl Admission {
@@ -36,7 +36,7 @@ impl Admission {
             request.claim.cost = job.cost();
             pool.mix.add(&job);
         }
-        if self.sharing != Sharing::Alone && !self.accounts.open(key).contains(&false) {
+        if self.sharing != Sharing::Standalone && !self.accounts.open(key).contains(&false) {
             *pool.demand.entry((request.claim.class, request.claim.tenant)).or_default() +=
                 request.claim.cost;
         }
@@ -49,7 +49,7 @@ impl Admission {
     }
 
     /// The prompt tokens that a request has at least, and the tokens to reserve for it.
-    pub fn price(&self, arrival: &Arrival) -> Option<(f64, f64)> {
+    pub fn token_estimate(&self, arrival: &Arrival) -> Option<(f64, f64)> {
         let is_known =
             self.accounts.keys.is_listed(arrival.key) && self.pools.is_listed(arrival.pool);
         is_known
@@ -73,12 +73,12 @@ impl Admission {
     ) -> Option<Refusal> {
         match payment {
             _ if self.accounts.is_barred(key) => Some(Refusal::forever(Reason::Concurrency)),
-            Payment::Made => None,
+            Payment::Shared => None,
             Payment::Refused(refusal) => Some(refusal),
             // A prompt that fits the whole bucket may overdraw this gateway's share of it.
             Payment::Local => Quota::refusal(
                 &self.accounts.quotas(now, key),
-                prompt / f64::from(self.sharing.replicas()),
+                prompt / f64::from(self.sharing.gateways()),
                 reserve,
             ),
         }
@@ -86,7 +86,7 @@ impl Admission {
 
     /// A refusal that is certain whatever the body says, so that a large one need not be read.
     /// `pools` are those that the request could be for.
-    pub fn screen(
+    pub fn precheck(
         &mut self,
         now: Seconds,
         key: KeyId,
@@ -99,7 +99,7 @@ impl Admission {
         }
         self.tick(now);
         let payment =
-            if let Sharing::Joined(_) = self.sharing { Payment::Made } else { Payment::Local };
+            if let Sharing::Connected(_) = self.sharing { Payment::Shared } else { Payment::Local };
         if let Some(refusal) = self.limited(now, key, payment, 0.0, 1.0) {
             return Some(refusal);
         }
@@ -118,7 +118,7 @@ impl Admission {
     }
 
     /// When to come back, for a request that the gateway has no memory to read.
-    pub fn come_back(
+    pub fn retry_after_unread(
         &mut self,
         now: Seconds,
         key: KeyId,
@@ -259,13 +259,13 @@ impl Admission {
         let Placement::On(backend, job) = self.pools[request.pool].place(now, request, true) else {
             return self.admit(now, ticket);
         };
-        let spared = match (limited, self.place_newcomer(now, request)) {
-            (Some(refusal), _) => Some(Spared::Refusal(refusal.reason)),
+        let dry_run = match (limited, self.place_newcomer(now, request)) {
+            (Some(refusal), _) => Some(DryRun::WouldRefuse(refusal.reason)),
             (None, Placement::On(..)) => None,
-            (None, _) => Some(self.objection(now, request).map_or(Spared::Wait, |reason| {
-                Spared::Refusal(self.blame(request.claim.key, reason))
+            (None, _) => Some(self.objection(now, request).map_or(DryRun::WouldWait, |reason| {
+                DryRun::WouldRefuse(self.blame(request.claim.key, reason))
             })),
         };
-        Verdict::Run(Grant { spared, ..self.start(now, ticket, backend, job, false) })
+        Verdict::Run(Grant { dry_run, ..self.start(now, ticket, backend, job, false) })
     }
 }

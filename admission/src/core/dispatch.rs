@@ -119,7 +119,7 @@ impl Admission {
         self.change_accounts(now, &claim, |accounts| {
             accounts.into_iter().for_each(|account| account.start(ticket))
         });
-        Grant { ticket, pool: self.requests[ticket.slot].pool, backend: id, spared: None }
+        Grant { ticket, pool: self.requests[ticket.slot].pool, backend: id, dry_run: None }
     }
 
     /// Changes the claim's key's and tenant's accounts. Returns whether that opened or closed a cap

@@ -109,8 +109,10 @@ impl Admission {
             Ending::Rejected => (0, 0),
             Ending::Served(Some(usage)) => (prompt_of(usage), usage.output),
             // A stream that was cut may have gone on since it last reported.
-            Ending::Cut(Some(usage)) => (prompt_of(usage), usage.output.max(run.seen as u64)),
-            Ending::Served(None) | Ending::Cut(None) => {
+            Ending::Interrupted(Some(usage)) => {
+                (prompt_of(usage), usage.output.max(run.seen as u64))
+            }
+            Ending::Served(None) | Ending::Interrupted(None) => {
                 let output = match request.streamed {
                     true => run.seen,
                     false => self.output_by_time(now, request, run),

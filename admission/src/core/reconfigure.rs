@@ -131,8 +131,11 @@ impl Admission {
         let Some(pool) = self.pools.listed_mut(id) else { return Vec::new() };
         // Only a backend that joins others can be spared a full load.
         let ease_in = if pool.usable().next().is_some() { pool.rules.ease_in } else { 0.0 };
-        let others =
-            Others::mirrored(if let Sharing::Cut(replicas) = pool.sharing { replicas } else { 1 });
+        let others = Others::mirrored(if let Sharing::Disconnected(gateways) = pool.sharing {
+            gateways
+        } else {
+            1
+        });
         let before: foldhash::HashSet<BackendId> =
             pool.backends.listed().map(|(id, _)| id).collect();
         pool.backends.unlist_all();

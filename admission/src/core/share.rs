@@ -2,9 +2,9 @@
 
 use super::Admission;
 use crate::pacing::Others;
+use crate::peers::divide;
 use crate::pool::{Pool, Standing};
-use crate::replicas::divide;
-use crate::{KeyId, PoolSummary, Quota, Scope, Seconds, Sharing, Summary};
+use crate::{CapScope, KeyId, PoolSummary, Quota, Seconds, Sharing, Summary};
 
 /// Demand is averaged over this long, and prompt rates over this long.
 const DEMAND_MEMORY: Seconds = 4.0;
@@ -25,17 +25,17 @@ impl Admission {
         if std::mem::replace(&mut self.sharing, sharing) == sharing {
             return;
         }
-        let is_joined = matches!(sharing, Sharing::Joined(_));
+        let is_joined = matches!(sharing, Sharing::Connected(_));
         self.requeue(now, |this| {
             this.accounts.share(now, sharing);
             for pool in this.pools.all_mut() {
                 pool.sharing = sharing;
                 if !is_joined {
-                    let part = 1.0 / f64::from(sharing.replicas());
+                    let part = 1.0 / f64::from(sharing.gateways());
                     pool.standing = Standing { work: part, ..Standing::default() };
                     for backend in pool.backends.all_mut() {
                         backend.spare = None;
-                        backend.pacer.set_others(Others::mirrored(sharing.replicas()));
+                        backend.pacer.set_others(Others::mirrored(sharing.gateways()));
                     }
                 }
             }
@@ -43,30 +43,30 @@ impl Admission {
     }
 
     /// Copies the shared buckets' levels, so that a fallback starts from where they stood.
-    pub fn mirror(&mut self, now: Seconds, key: KeyId, quotas: [Quota; 2]) {
+    pub fn sync_buckets(&mut self, now: Seconds, key: KeyId, quotas: [Quota; 2]) {
         if self.accounts.keys.is_listed(key) {
-            let replicas = f64::from(self.sharing.replicas());
+            let gateways = f64::from(self.sharing.gateways());
             self.accounts
                 .of_mut(key)
                 .into_iter()
                 .zip(quotas)
-                .for_each(|(account, quota)| account.mirror(now, quota, replicas));
+                .for_each(|(account, quota)| account.sync_buckets(now, quota, gateways));
         }
     }
 
     /// Says how many more requests a shared cap is known to have room for; `None` if that is
     /// not known, and worth finding out by trying.
-    pub fn set_spare(&mut self, now: Seconds, scope: Scope, spare: Option<u32>) {
-        let spare = spare.filter(|_| matches!(self.sharing, Sharing::Joined(_)));
+    pub fn set_free_slots(&mut self, now: Seconds, scope: CapScope, spare: Option<u32>) {
+        let spare = spare.filter(|_| matches!(self.sharing, Sharing::Connected(_)));
         match scope {
-            Scope::Key(key) | Scope::TenantOf(key) if self.accounts.keys.is_listed(key) => {
-                let level = usize::from(scope != Scope::Key(key));
+            CapScope::Key(key) | CapScope::TenantOf(key) if self.accounts.keys.is_listed(key) => {
+                let level = usize::from(scope != CapScope::Key(key));
                 let claim = self.claim(key, "", 0.0, 0);
                 if self.change_accounts(now, &claim, |accounts| accounts[level].spare = spare) {
                     self.pump_all(now);
                 }
             }
-            Scope::Backend(pool, id) => {
+            CapScope::Backend(pool, id) => {
                 self.update_backend(now, pool, id, |backend| backend.spare = spare)
             }
             _ => {}
@@ -140,8 +140,8 @@ impl Admission {
     }
 
     /// Takes in the other gateways' summaries, beside the latest of its `own`.
-    pub fn hear(&mut self, now: Seconds, own: &Summary, others: &[Summary]) {
-        self.set_sharing(now, Sharing::Joined(others.len() as u32 + 1));
+    pub fn apply_summaries(&mut self, now: Seconds, own: &Summary, others: &[Summary]) {
+        self.set_sharing(now, Sharing::Connected(others.len() as u32 + 1));
         for pool in self.pools.all_mut() {
             let summaries = std::iter::once(own)
                 .chain(others)

@@ -25,11 +25,11 @@ impl Default for Others {
 }
 
 impl Others {
-    pub fn mirrored(replicas: u32) -> Self {
-        let part = 1.0 / f64::from(replicas);
+    pub fn mirrored(gateways: u32) -> Self {
+        let part = 1.0 / f64::from(gateways);
         Self {
-            twins: f64::from(replicas - 1),
-            ..Self::reported([0.0; 6], part, part, replicas > 1)
+            twins: f64::from(gateways - 1),
+            ..Self::reported([0.0; 6], part, part, gateways > 1)
         }
     }
 

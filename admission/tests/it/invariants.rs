@@ -147,7 +147,7 @@ impl Books {
                     *[
                         ask.served(),
                         ask.served(),
-                        Ending::Cut(None),
+                        Ending::Interrupted(None),
                         Ending::Rejected,
                         Ending::Unsent,
                     ]
@@ -203,12 +203,12 @@ fn run(seed: u64, paced: bool) {
         let ticket = books.rig.run(Ask { tenant, ..ASK });
         books.rig.finish(
             ticket,
-            Ending::Cut(Some(Usage { prompt: FIRST_DRAW, output: 0, cached: None })),
+            Ending::Interrupted(Some(Usage { prompt: FIRST_DRAW, output: 0, cached: None })),
         );
     }
     (0..1500).for_each(|_| books.step(&mut random, paced));
     while let Some(&ticket) = books.waiting.keys().chain(books.running.keys()).next() {
-        books.end(ticket, Ending::Cut(None));
+        books.end(ticket, Ending::Interrupted(None));
         books.check();
     }
     assert_eq!((books.rig.admission.outstanding(), books.rig.admission.next_wake()), (0, None));

@@ -55,7 +55,7 @@ fn each_ending_has_its_price() {
         let paid = rig.finish(ticket, ending);
         (paid.requests, paid.prompt + paid.output)
     };
-    let endings = [Ending::Unsent, Ending::Rejected, Ending::Cut(None), ASK.served()];
+    let endings = [Ending::Unsent, Ending::Rejected, Ending::Interrupted(None), ASK.served()];
     assert_eq!(endings.map(&mut price), [(0, 0), (1, 0), (1, 13), (1, 20)]);
     assert_eq!(rig.tokens_left(0, 0), 967.0);
 }

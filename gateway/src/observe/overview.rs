@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use anteroom_admission::{Meter, PoolSignals, Quota, Sharing};
+use anteroom_admission::{BucketLevel, PoolSignals, Quota, Sharing};
 use anteroom_config::Mode;
 use foldhash::HashMap;
 use serde_json::{Value, json};
@@ -82,7 +82,7 @@ fn tenants<'a>(gateway: &Gateway, groups: impl Iterator<Item = &'a Group>) -> (V
     active.sort_by_cached_key(|(name, _, running, waiting)| {
         Reverse(use_of(name).requests + running + waiting)
     });
-    let meter = |meter: Option<Meter>| {
+    let meter = |meter: Option<BucketLevel>| {
         meter.map(|meter| json!({"left": meter.level.floor(), "of": meter.rate.burst}))
     };
     let rows = active.iter().take(MAX_TENANTS).map(|(name, weight, running, waiting)| {
@@ -126,8 +126,8 @@ pub fn overview(gateway: &Gateway, chosen: &str) -> Value {
         "version": env!("CARGO_PKG_VERSION"),
         "dry_run": gateway.plan.load().config.mode != Mode::Enforce,
         "config_is_current": gateway.metrics.config_is_current.get() == 1,
-        "redis_fallback": gateway.store.is_some() && !matches!(sharing, Sharing::Joined(_)),
-        "replicas": sharing.replicas(),
+        "redis_fallback": gateway.store.is_some() && !matches!(sharing, Sharing::Connected(_)),
+        "replicas": sharing.gateways(),
         "traffic": timeline.traffic,
         "pools": pools.iter().map(|pool| pool.name.as_str()).collect::<Value>(),
         "pool": chosen.map(|chosen| pool(gateway, chosen, &timeline)),

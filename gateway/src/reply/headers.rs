@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use anteroom_admission::{Meter, Quota, Seconds};
+use anteroom_admission::{BucketLevel, Quota, Seconds};
 use httparse::Header;
 
 use super::usage::Counts;
@@ -69,7 +69,7 @@ pub fn push_date(headers: &mut Lines) {
 
 pub fn push_quota(headers: &mut Lines, quota: &Quota) {
     for (meter, [limit, remaining, reset]) in [(quota.requests, REQUESTS), (quota.tokens, TOKENS)] {
-        let Some(meter @ Meter { rate, level }) = meter else { continue };
+        let Some(meter @ BucketLevel { rate, level }) = meter else { continue };
         headers.push_number(limit, rate.per_minute as u64);
         headers.push_number(remaining, level as u64);
         headers.push_with(reset, |line| write_duration(line, meter.full_in()));

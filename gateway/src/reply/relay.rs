@@ -111,8 +111,8 @@ impl Relay {
                 (Outcome::BACKEND_OVERLOADED, Ending::Unsent)
             }
             (Some(_), _) if !produced => (Outcome::BACKEND_ERROR, Ending::Rejected),
-            (Some(_), _) => (Outcome::BACKEND_ERROR, Ending::Cut(usage)),
-            (None, Some(outcome)) => (outcome, Ending::Cut(usage)),
+            (Some(_), _) => (Outcome::BACKEND_ERROR, Ending::Interrupted(usage)),
+            (None, Some(outcome)) => (outcome, Ending::Interrupted(usage)),
             (None, None) => (Outcome::OK, Ending::Served(usage)),
         };
         self.exchange.conclude(outcome, ending);

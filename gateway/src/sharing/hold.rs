@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anteroom_admission::{Grant, KeyId, Payment, Quota, Reason, Refusal, Scope, Settlement};
+use anteroom_admission::{CapScope, Grant, KeyId, Payment, Quota, Reason, Refusal, Settlement};
 use anteroom_config::OnFailure;
 
 use super::Store;
@@ -93,7 +93,7 @@ impl Hold {
             && self.accounts.iter().any(|account| account.cap.is_some())
     }
 
-    async fn take(&self, entry: &Entry, scopes: &[Scope]) -> Result<Option<Answer>, Rejection> {
+    async fn take(&self, entry: &Entry, scopes: &[CapScope]) -> Result<Option<Answer>, Rejection> {
         let (store, freed) = (&self.store, self.store.freed.load(Relaxed));
         let Some(answer) = store.run(&entry.call(&store.names, None)).await.map(Answer) else {
             let refuses = self.enforces && store.config.on_failure == OnFailure::Refuse;
@@ -108,8 +108,8 @@ impl Hold {
         Ok(Some(answer))
     }
 
-    fn scopes(&self) -> [Scope; 2] {
-        [Scope::Key(self.key), Scope::TenantOf(self.key)]
+    fn scopes(&self) -> [CapScope; 2] {
+        [CapScope::Key(self.key), CapScope::TenantOf(self.key)]
     }
 
     /// Reserves from the shared buckets, and in the same round trip leases the key's and the
@@ -140,10 +140,10 @@ impl Hold {
         };
         self.lease = lease.and_then(|lease| lease.kept(Some(&answer)));
         let quotas = [0, 1].map(|at| self.accounts[at].quota(Some(answer.levels(at))));
-        self.store.desk.decide(|admission, now| admission.mirror(now, self.key, quotas));
+        self.store.desk.decide(|admission, now| admission.sync_buckets(now, self.key, quotas));
         let payment = if answer.charged() {
             (self.paid, self.used) = (Some(amounts), prompt);
-            Payment::Made
+            Payment::Shared
         } else {
             Payment::Refused(
                 Quota::refusal(&quotas, prompt, reserve)
@@ -159,14 +159,15 @@ impl Hold {
         grant: &Grant,
         backend: Option<Account>,
     ) -> Result<bool, Rejection> {
-        let ask = async |accounts: Option<&[Account]>, scopes: &[Scope]| {
+        let ask = async |accounts: Option<&[Account]>, scopes: &[CapScope]| {
             let Some(accounts) = accounts else { return Ok(Some(None)) };
             let lease = Lease::new(&self.store, accounts);
             let answer =
                 self.take(&Entry::lease_only(Action::Take, &lease.id, accounts), scopes).await?;
             Ok::<_, Rejection>(lease.kept(answer.as_ref()).map(Some))
         };
-        let (scopes, backend_scope) = (self.scopes(), [Scope::Backend(grant.pool, grant.backend)]);
+        let (scopes, backend_scope) =
+            (self.scopes(), [CapScope::Backend(grant.pool, grant.backend)]);
         let backend = backend.as_ref().filter(|_| self.enforces).map(std::slice::from_ref);
         let (own, backend) = tokio::join!(
             ask(self.needs_lease().then_some(&self.accounts), &scopes),

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use anteroom_admission::{Meter, Quota, Rate, Seconds};
+use anteroom_admission::{BucketLevel, Quota, Rate, Seconds};
 use anteroom_config::Limits;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use redis::{Script, ScriptInvocation};
@@ -73,7 +73,10 @@ impl Account {
     /// Its buckets at these levels, or full if there are none.
     pub fn quota(&self, levels: Option<[f64; 2]>) -> Quota {
         let meter = |rate: Option<Rate>, at: usize| {
-            rate.map(|rate| Meter { rate, level: levels.map_or(rate.burst, |levels| levels[at]) })
+            rate.map(|rate| BucketLevel {
+                rate,
+                level: levels.map_or(rate.burst, |levels| levels[at]),
+            })
         };
         Quota { requests: meter(self.requests, 0), tokens: meter(self.tokens, 1) }
     }

@@ -14,7 +14,7 @@ mod tests;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use anteroom_admission::{Scope, Sharing};
+use anteroom_admission::{CapScope, Sharing};
 use anteroom_config::Redis;
 use arc_swap::ArcSwapOption;
 use foldhash::HashMap;
@@ -38,7 +38,7 @@ pub struct Store {
     link: ArcSwapOption<Link>,
     clerk: Clerk,
     /// The caps found full, by the name under which a freed slot is announced.
-    full: Mutex<HashMap<Arc<str>, Scope>>,
+    full: Mutex<HashMap<Arc<str>, CapScope>>,
     /// Counts those announcements.
     freed: AtomicU64,
     next_lease: AtomicU64,
@@ -52,7 +52,7 @@ impl Store {
     pub fn start(config: &Redis, instance: &str, desk: Arc<Desk>) -> anyhow::Result<Arc<Self>> {
         let address = Address::new(config)?;
         desk.decide(|admission, now| {
-            admission.set_sharing(now, Sharing::Cut(config.replicas.get().into()))
+            admission.set_sharing(now, Sharing::Disconnected(config.replicas.get().into()))
         });
         let (clerk, entries) = Clerk::new();
         let store = Arc::new(Self {
@@ -107,8 +107,8 @@ impl Store {
             // A late failure of an old connection must not end its successor.
             if self.link.load().as_ref().is_some_and(|current| Arc::ptr_eq(current, &link)) {
                 self.link.store(None);
-                let replicas = admission.sharing().replicas();
-                admission.set_sharing(now, Sharing::Cut(replicas));
+                let replicas = admission.sharing().gateways();
+                admission.set_sharing(now, Sharing::Disconnected(replicas));
                 tracing::warn!(why, replicas, on_failure = ?self.config.on_failure, "Redis is lost; falling back");
             }
         });
@@ -117,7 +117,7 @@ impl Store {
 
     /// Notes whether a cap is full. `freed_before` is the count of announcements when Redis was
     /// asked: if it has moved, the one for this cap may have come ahead of the answer.
-    fn note(&self, account: &Account, scope: Scope, is_full: bool, freed_before: u64) {
+    fn note(&self, account: &Account, scope: CapScope, is_full: bool, freed_before: u64) {
         if account.cap.is_none() {
             return;
         }
@@ -128,7 +128,7 @@ impl Store {
             } else {
                 full.remove(&account.leases);
             }
-            admission.set_spare(
+            admission.set_free_slots(
                 now,
                 scope,
                 is_full.then(|| u32::from(self.freed.load(Relaxed) != freed_before)),
@@ -141,7 +141,7 @@ impl Store {
         self.freed.fetch_add(1, Relaxed);
         self.desk.decide(|admission, now| {
             if let Some(&scope) = self.full.lock().get(leases) {
-                admission.set_spare(now, scope, Some(1));
+                admission.set_free_slots(now, scope, Some(1));
             }
         });
     }
@@ -149,7 +149,10 @@ impl Store {
     /// Nobody announces a lease that expires, so every full cap is tried again now and then.
     fn wake_all(&self) {
         self.desk.decide(|admission, now| {
-            self.full.lock().drain().for_each(|(_, scope)| admission.set_spare(now, scope, None));
+            self.full
+                .lock()
+                .drain()
+                .for_each(|(_, scope)| admission.set_free_slots(now, scope, None));
         });
     }
 }

@@ -47,7 +47,7 @@ pub async fn run(store: Arc<Store>, address: Address) {
 /// Returns when the connection has failed.
 async fn exchange_summaries(store: &Store) {
     let (mut interval, mut replicas) = (SHORTEST_INTERVAL, 0);
-    let before = store.desk.decide(|admission, _| admission.sharing().replicas()) as usize;
+    let before = store.desk.decide(|admission, _| admission.sharing().gateways()) as usize;
     for round in 0u64.. {
         let own = store.desk.decide(|admission, now| admission.summarize(now));
         let text = serde_json::to_string(&own).unwrap_or_default();
@@ -64,7 +64,7 @@ async fn exchange_summaries(store: &Store) {
         }
         store.desk.decide(|admission, now| {
             if store.is_joined() {
-                admission.hear(now, &own, &others);
+                admission.apply_summaries(now, &own, &others);
             }
         });
         store.wake_all();

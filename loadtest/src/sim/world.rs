@@ -176,7 +176,7 @@ impl<'a> World<'a> {
                 let admission = &mut self.gateways[at].admission;
                 self.summaries[at] = admission.summarize(self.now);
                 let others = [&self.summaries[..at], &self.summaries[at + 1..]].concat();
-                admission.hear(self.now, &self.summaries[at], &others);
+                admission.apply_summaries(self.now, &self.summaries[at], &others);
                 self.agenda.book(self.now + EXCHANGE_INTERVAL, Happening::Exchange(at));
             }
             Some(Happening::Slowdown(factor)) => {

@@ -14,30 +14,30 @@ pub(crate) use self::division::divide;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Sharing {
     #[default]
-    Alone,
+    Standalone,
     /// One of so many, whose buckets and caps are enforced elsewhere.
-    Joined(u32),
+    Connected(u32),
     /// One of so many that cannot hear each other. It keeps to its share of every limit,
     /// rounded up, and takes the others to be as busy as itself.
-    Cut(u32),
+    Disconnected(u32),
 }
 
 impl Sharing {
-    pub fn replicas(self) -> u32 {
+    pub fn gateways(self) -> u32 {
         match self {
-            Self::Alone => 1,
-            Self::Joined(replicas) | Self::Cut(replicas) => replicas.max(1),
+            Self::Standalone => 1,
+            Self::Connected(gateways) | Self::Disconnected(gateways) => gateways.max(1),
         }
     }
 
     pub(crate) fn cap(self, cap: u32) -> u32 {
-        if let Self::Cut(_) = self { cap.div_ceil(self.replicas()) } else { cap }
+        if let Self::Disconnected(_) = self { cap.div_ceil(self.gateways()) } else { cap }
     }
 }
 
 /// What a concurrency cap belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Scope {
+pub enum CapScope {
     Key(crate::KeyId),
     /// The tenant of this key.
     TenantOf(crate::KeyId),
