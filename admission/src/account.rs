@@ -2,29 +2,30 @@
 
 use anteroom_config::Limits;
 
-use crate::estimate::UsualOutput;
+use crate::estimate::MeanOutput;
 use crate::registry::{Registry, TenantId};
-use crate::tickets::Tickets;
+use crate::tickets::TicketSet;
 use crate::{Bucket, KeyId, Rate, Reason, Refusal, Seconds, Sharing, Ticket};
 
 #[derive(Default)]
 pub struct Account {
-    /// Read only when they or the number of gateways change, so kept out of a decision's way.
+    /// Boxed to keep the account small: only a reload or a change in the number of gateways reads
+    /// it.
     pub limits: Box<Limits>,
     requests: Option<Bucket>,
     tokens: Option<Bucket>,
     pub cap: Option<u32>,
-    /// What a cap shared with other gateways has room for, where that is known.
-    pub spare: Option<u32>,
+    /// Free slots under a cap that is shared with other gateways, if known.
+    pub shared_slots: Option<u32>,
     pub running: u32,
-    /// Those of them that started under a cap, to tell when it will next have room.
-    pub(crate) capped: Tickets,
+    /// The running requests that started under a cap, to predict when a slot will be free.
+    pub(crate) capped: TicketSet,
     pub waiting: u32,
 }
 
 impl Account {
-    /// Puts `limits` into effect. Beside other gateways the buckets here are this one's share,
-    /// kept for when it has to do without them.
+    /// Puts `limits` into effect. With several gateways the buckets here hold this one's share, and
+    /// are used only while Redis is unreachable.
     pub fn apply(&mut self, now: Seconds, sharing: Sharing) {
         let limits = *self.limits;
         let requests = Rate::new(limits.requests_per_minute, limits.burst_requests);
@@ -36,9 +37,10 @@ impl Account {
             }
         }
         self.cap = limits.max_concurrency.map(|cap| sharing.cap(cap));
-        self.spare = None;
+        self.shared_slots = None;
     }
 
+    /// Sets the local buckets to this gateway's share of what the shared ones hold.
     pub fn sync_buckets(&mut self, now: Seconds, shared: Quota, gateways: f64) {
         for (bucket, meter) in
             [(&mut self.requests, shared.requests), (&mut self.tokens, shared.tokens)]
@@ -50,10 +52,10 @@ impl Account {
     }
 
     /// How many more of its requests may run.
-    pub fn room(&self) -> usize {
+    pub fn free_slots(&self) -> usize {
         let own =
             self.cap.map_or(usize::MAX, |cap| (cap as usize).saturating_sub(self.running as usize));
-        self.spare.map_or(own, |spare| own.min(spare as usize))
+        self.shared_slots.map_or(own, |spare| own.min(spare as usize))
     }
 
     pub fn start(&mut self, ticket: Ticket) {
@@ -61,7 +63,7 @@ impl Account {
         if self.cap.is_some() {
             self.capped.insert(ticket);
         }
-        self.spare = self.spare.map(|spare| spare.saturating_sub(1));
+        self.shared_slots = self.shared_slots.map(|spare| spare.saturating_sub(1));
     }
 
     pub fn end(&mut self, ticket: Ticket) {
@@ -85,7 +87,7 @@ impl Account {
 pub struct Key {
     pub tenant: TenantId,
     pub account: Account,
-    pub usual_output: UsualOutput,
+    pub mean_output: MeanOutput,
 }
 
 #[derive(Default)]
@@ -95,7 +97,7 @@ pub struct Tenant {
     pub account: Account,
 }
 
-/// One bucket at one moment.
+/// A reading of one bucket.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BucketLevel {
     pub rate: Rate,
@@ -111,7 +113,7 @@ impl BucketLevel {
     }
 }
 
-/// What is left to an account.
+/// A reading of an account's buckets.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Quota {
     pub requests: Option<BucketLevel>,
@@ -131,8 +133,9 @@ impl Quota {
         }
     }
 
-    /// Why these buckets cannot pay for one request that reserves `reserve` tokens, at most a
-    /// full bucket. The longest wait decides, since all must pay at once.
+    /// The refusal, if these buckets cannot pay for one request and `reserve` tokens. A reservation
+    /// is capped at a full bucket. All buckets pay together, so the longest wait is the
+    /// `Retry-After`.
     pub fn refusal(quotas: &[Self], prompt: f64, reserve: f64) -> Option<Refusal> {
         let mut worst: Option<Refusal> = None;
         let mut consider = |reason, retry_after: Seconds| {
@@ -181,20 +184,25 @@ impl Accounts {
 
     /// Whether the key's cap and the tenant's each allow one more.
     pub fn open(&self, key: KeyId) -> [bool; 2] {
-        self.of(key).map(|account| account.room() > 0)
+        self.of(key).map(|account| account.free_slots() > 0)
+    }
+
+    /// Whether the key or its tenant already runs as many requests as its cap allows.
+    pub fn is_at_cap(&self, key: KeyId) -> bool {
+        self.open(key).contains(&false)
     }
 
     pub fn quotas(&self, now: Seconds, key: KeyId) -> [Quota; 2] {
         self.of(key).map(|account| account.quota(now))
     }
 
-    pub fn share(&mut self, now: Seconds, sharing: Sharing) {
+    pub fn apply_limits(&mut self, now: Seconds, sharing: Sharing) {
         let keys = self.keys.all_mut().map(|key| &mut key.account);
         keys.chain(self.tenants.all_mut().map(|tenant| &mut tenant.account))
             .for_each(|account| account.apply(now, sharing));
     }
 
-    pub fn is_barred(&self, key: KeyId) -> bool {
+    pub fn has_zero_cap(&self, key: KeyId) -> bool {
         self.of(key).iter().any(|account| account.cap == Some(0))
     }
 
@@ -210,7 +218,7 @@ impl Accounts {
         })
     }
 
-    /// Charges what `used` exceeds the amounts `paid` by.
+    /// Charges the tokens that a running request has `used` beyond those already `paid`.
     pub fn top_up(&mut self, now: Seconds, key: KeyId, paid: &mut [f64; 2], used: f64) {
         if paid.iter().all(|&paid| used <= paid) {
             return;

@@ -12,47 +12,47 @@ use crate::registry::{Registry, TenantId};
 use crate::request::Request;
 use crate::{BackendId, Health, Seconds, Sharing, Totals};
 
-/// A full backend is looked at again this often: its limits also relax with time.
+/// How often a full backend is checked again, since its limits also relax with time.
 const RECHECK: Seconds = 0.1;
-/// A prefix is worth a wait of this many times the prefill that it saves. The wait costs one
-/// request some latency; the saving is capacity for everyone.
-const PATIENCE: f64 = 6.0;
+/// A request may wait at the backend that caches its prefix for this many times the prefill that it
+/// saves. The wait costs one request some latency; the saving is capacity for everyone.
+const PREFIX_WAIT_RATIO: f64 = 6.0;
 
 #[derive(Default)]
 pub struct Pool {
     pub(crate) name: String,
-    pub(crate) rules: Rules,
+    pub(crate) settings: Settings,
     pub(crate) backends: Registry<Backend>,
     pub(crate) queue: Queue,
     pub(crate) estimator: Estimator,
-    pub(crate) mix: Mix,
+    pub(crate) traffic: Traffic,
     /// By class.
     pub(crate) totals: Vec<Totals>,
     pub(crate) running: u64,
     /// When a gate may open by itself, while something waits.
     pub(crate) wake_at: Option<Seconds>,
     pub(crate) sharing: Sharing,
-    pub(crate) standing: Standing,
-    /// Beside other gateways: the work lately asked for, by class and tenant. It fades away.
+    pub(crate) share: Share,
+    /// With several gateways: recently requested work by class and tenant, decaying with time.
     pub(crate) demand: HashMap<(usize, TenantId), f64>,
 }
 
 /// This gateway's part of the pool.
-pub(crate) struct Standing {
+pub(crate) struct Share {
     pub work: f64,
     /// Whether another gateway wants more than it gets.
     pub is_contested: bool,
     pub portions: HashMap<TenantId, f64>,
 }
 
-impl Default for Standing {
+impl Default for Share {
     fn default() -> Self {
         Self { work: 1.0, is_contested: false, portions: HashMap::default() }
     }
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Rules {
+pub(crate) struct Settings {
     pub cap: Option<u32>,
     pub ttft: Option<Seconds>,
     pub inter_token: Option<Seconds>,
@@ -63,7 +63,7 @@ pub(crate) struct Rules {
     pub ease_in: Seconds,
 }
 
-impl Rules {
+impl Settings {
     pub fn new(config: &anteroom_config::Pool) -> Self {
         Self {
             cap: config.max_concurrency_per_backend,
@@ -80,16 +80,16 @@ impl Rules {
 
 /// The pool's recent traffic.
 #[derive(Default)]
-pub(crate) struct Mix {
+pub(crate) struct Traffic {
     fresh: Average<128>,
     cached: Average<128>,
     output: Average<128>,
-    /// Of requests that were served: how long they ran, and for how many tokens a sequence.
-    pub held: Average<32>,
-    pub held_for: Average<32>,
+    /// Of served requests: the mean time on a backend, and the mean output per sequence.
+    pub run_time: Average<32>,
+    pub run_tokens: Average<32>,
 }
 
-impl Mix {
+impl Traffic {
     pub fn add(&mut self, job: &Job) {
         self.fresh.add(job.fresh);
         self.cached.add(job.cached);
@@ -107,7 +107,7 @@ pub(crate) enum Placement {
 
 impl Pool {
     pub(crate) fn brief(&self) -> Brief {
-        let Mix { fresh, cached, output, .. } = self.mix;
+        let Traffic { fresh, cached, output, .. } = self.traffic;
         let typical = Job {
             fresh: fresh.or(0.0),
             cached: cached.or(0.0),
@@ -115,25 +115,25 @@ impl Pool {
             output: output.or(0.0),
             streamed: true,
         };
-        Brief { inter_token: self.rules.inter_token, typical }
+        Brief { inter_token: self.settings.inter_token, typical }
     }
 
     /// The backends that may be given work: those that are up, or else the suspect ones.
     pub(crate) fn usable(&self) -> impl Iterator<Item = (BackendId, &Backend)> {
         let best = self.backends.listed().map(|(_, backend)| backend.health).min();
-        let best = best.filter(|&health| health != Health::Down && self.rules.cap != Some(0));
+        let best = best.filter(|&health| health != Health::Down && self.settings.cap != Some(0));
         self.backends.listed().filter(move |(_, backend)| Some(backend.health) == best)
     }
 
     pub(crate) fn is_cold(&self) -> bool {
-        self.backends.listed().next().is_none() && self.rules.cap != Some(0)
+        self.backends.listed().next().is_none() && self.settings.cap != Some(0)
     }
 
     /// How much of each backend's fixed cap this gateway may use.
     pub(crate) fn own_cap(&self) -> Option<u32> {
-        let cap = self.sharing.cap(self.rules.cap?);
-        Some(if self.standing.is_contested {
-            (f64::from(cap) * self.standing.work).ceil() as u32
+        let cap = self.sharing.cap(self.settings.cap?);
+        Some(if self.share.is_contested {
+            (f64::from(cap) * self.share.work).ceil() as u32
         } else {
             cap
         })
@@ -142,8 +142,8 @@ impl Pool {
     /// Whether one more waiter of this size would break the queue's bounds.
     pub(crate) fn is_overfull_with(&self, bytes: u64) -> bool {
         let (waiting, waiting_bytes) = self.queue.size();
-        waiting >= self.rules.max_queue
-            || waiting_bytes.saturating_add(bytes) > self.rules.max_queue_bytes
+        waiting >= self.settings.max_queue
+            || waiting_bytes.saturating_add(bytes) > self.settings.max_queue_bytes
     }
 
     pub(crate) fn advance(&mut self, now: Seconds) {
@@ -151,7 +151,7 @@ impl Pool {
         self.backends.all_mut().for_each(|backend| backend.pacer.advance(now, &brief));
     }
 
-    /// The backend, brought up to `now`.
+    /// The backend, with its pacer advanced to `now`.
     pub(crate) fn backend_at(&mut self, now: Seconds, id: BackendId) -> &mut Backend {
         let brief = self.brief();
         let backend = &mut self.backends[id];
@@ -173,7 +173,7 @@ impl Pool {
             Some(_) => {
                 (choice.backend.running.len() as f64 + choice.backend.pacer.others_running(), 0.0)
             }
-            // Relative to its own speed an untried backend is as good as any, so it gets tried.
+            // An idle backend ranks first whatever its speed, so a new one gets tried.
             None if choice.backend.pacer.is_idle() => (0.0, 0.0),
             None => (choice.backend.pacer.delay(), choice.backend.running.len() as f64),
         };
@@ -193,7 +193,7 @@ impl Pool {
             }
             let better = |other: &Choice| (job.cached, -wait) > (other.job.cached, -other.wait);
             let may_wait =
-                wait.is_finite() && backend.resting_until.is_none_or(|until| until <= now);
+                wait.is_finite() && backend.backoff_until.is_none_or(|until| until <= now);
             if job.cached > 0.0 && may_wait && holder.as_ref().is_none_or(better) {
                 holder = Some(choice());
             }
@@ -201,7 +201,8 @@ impl Pool {
         let Some(least) = least else {
             return soonest.map_or(Placement::Nowhere, Placement::Later);
         };
-        // The holder takes it at once, on credit, so that nobody waits behind it.
+        // If the backend that caches the prefix wins, it gets the request at once, even through a
+        // gate that is about to open, so that nobody queues behind it.
         let holder = holder.filter(|holder| {
             let pacer = &holder.backend.pacer;
             let saved = pacer.prefill_time(&Job {
@@ -210,13 +211,13 @@ impl Pool {
                 ..holder.job
             });
             let lost = holder.wait.max(pacer.delay() - least.backend.pacer.delay());
-            let in_time = self.rules.ttft.is_none_or(|ttft| {
+            let in_time = self.settings.ttft.is_none_or(|ttft| {
                 now + pacer.first_token_time(&holder.job) <= request.arrived + ttft
             });
             let balanced = cap.is_none_or(|cap| {
                 holder.backend.running.len() <= least.backend.running.len() + cap as usize / 4
             });
-            saved > 0.0 && lost <= PATIENCE * saved && in_time && balanced
+            saved > 0.0 && lost <= PREFIX_WAIT_RATIO * saved && in_time && balanced
         });
         let chosen = holder.unwrap_or(least);
         Placement::On(chosen.id, chosen.job)
@@ -224,7 +225,7 @@ impl Pool {
 
     /// The work that one backend gets through in a second, once something is known of it.
     pub(crate) fn capacity_of(&self, backend: &Backend, brief: &Brief) -> Option<f64> {
-        let requests = || backend.pacer.capacity(brief, self.rules.cap).1;
+        let requests = || backend.pacer.capacity(brief, self.settings.cap).1;
         backend.pacer.is_trained().then(|| requests() * brief.typical.cost())
     }
 
@@ -233,8 +234,8 @@ impl Pool {
         self.capacity_by(Pacer::is_trained)
     }
 
-    /// What others may size the pool by. The first estimates can be out by a factor of 100, which
-    /// pacing soon puts right, but an autoscaler would by then have asked for every GPU.
+    /// The capacity that is published to the autoscaler. It leaves out first estimates, which can
+    /// be out by a factor of 100.
     pub(crate) fn settled_capacity(&self) -> Option<f64> {
         self.capacity_by(Pacer::is_settled)
     }

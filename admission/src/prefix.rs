@@ -4,17 +4,17 @@ use std::hash::{BuildHasher, Hasher};
 
 use foldhash::{HashMap, fast::FixedState};
 
-/// Shorter prefixes save too little to steer by.
-const FIRST_MARK: u64 = 512;
-/// Marks remembered per backend are at most twice this, about 2 MiB.
-const MARKS_PER_GENERATION: usize = 28_000;
+/// In bytes. A shorter prefix saves too little prefill to route by.
+const FIRST_CHECKPOINT: u64 = 512;
+/// A backend remembers at most twice this many checkpoints, about 2 MiB.
+const CHECKPOINTS_PER_GENERATION: usize = 28_000;
 
-/// Hashes of a prompt's beginnings. The marks lie a sixteenth further on each time, so a
-/// megabyte has about a hundred and a match is never short by more than 6%.
+/// Hashes of a prompt's prefixes, taken at checkpoints. Each checkpoint is a sixteenth further than
+/// the last, so a megabyte has about a hundred and a match is at most 6% short.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Prefix {
     /// Each hash, with the fraction of the prompt that it covers.
-    marks: Vec<(u64, f32)>,
+    checkpoints: Vec<(u64, f32)>,
 }
 
 impl Prefix {
@@ -37,13 +37,14 @@ impl Prefix {
         })
     }
 
-    /// From a function that identifies the first so many bytes of a prompt, asked in rising order.
+    /// Calls `hash_up_to` with each checkpoint's length in bytes, in rising order.
     pub fn from_hashes(bytes: u64, mut hash_up_to: impl FnMut(u64) -> Option<u64>) -> Self {
-        let marks =
-            std::iter::successors(Some(FIRST_MARK), |end| Some(end + FIRST_MARK.max(end / 16)))
-                .take_while(|&end| end <= bytes)
-                .map_while(|end| Some((hash_up_to(end)?, end as f32 / bytes as f32)));
-        Self { marks: marks.collect() }
+        let checkpoints = std::iter::successors(Some(FIRST_CHECKPOINT), |end| {
+            Some(end + FIRST_CHECKPOINT.max(end / 16))
+        })
+        .take_while(|&end| end <= bytes)
+        .map_while(|end| Some((hash_up_to(end)?, end as f32 / bytes as f32)));
+        Self { checkpoints: checkpoints.collect() }
     }
 }
 
@@ -53,7 +54,8 @@ impl Prefix {
 pub(crate) struct PrefixIndex {
     /// Tokens that the backend has computed for us.
     written: f64,
-    /// From a mark to `written` at its last use. When `recent` fills up it becomes `older`.
+    /// From a checkpoint's hash to `written` at its last use. When `recent` fills up it becomes
+    /// `older`.
     recent: HashMap<u64, f64>,
     older: HashMap<u64, f64>,
 }
@@ -65,22 +67,22 @@ impl PrefixIndex {
             let used = self.recent.get(&hash).or_else(|| self.older.get(&hash));
             used.is_some_and(|used| self.written - used < capacity)
         };
-        if !prefix.marks.first().is_some_and(fresh) {
+        if !prefix.checkpoints.first().is_some_and(fresh) {
             return 0.0;
         }
-        // Using a prefix uses every shorter one, so the fresh marks come first.
-        let count = prefix.marks.partition_point(fresh);
-        count.checked_sub(1).map_or(0.0, |last| f64::from(prefix.marks[last].1))
+        // Using a prefix uses every shorter one, so the fresh checkpoints come first.
+        let count = prefix.checkpoints.partition_point(fresh);
+        count.checked_sub(1).map_or(0.0, |last| f64::from(prefix.checkpoints[last].1))
     }
 
     /// Notes that the backend holds this prompt, and computed `tokens` more to do so.
     pub fn touch(&mut self, prefix: &Prefix, tokens: f64) {
         self.written += tokens;
-        if self.recent.len() + prefix.marks.len() > MARKS_PER_GENERATION {
+        if self.recent.len() + prefix.checkpoints.len() > CHECKPOINTS_PER_GENERATION {
             std::mem::swap(&mut self.recent, &mut self.older);
             self.recent.clear();
         }
-        self.recent.extend(prefix.marks.iter().map(|&(hash, _)| (hash, self.written)));
+        self.recent.extend(prefix.checkpoints.iter().map(|&(hash, _)| (hash, self.written)));
     }
 }
 
@@ -108,6 +110,6 @@ mod tests {
         (0..5000).for_each(|n| {
             index.touch(&Prefix::from_hashes(20_000, |end| Some(n << 20 | end)), 0.0)
         });
-        assert!(index.recent.len() + index.older.len() <= 2 * MARKS_PER_GENERATION);
+        assert!(index.recent.len() + index.older.len() <= 2 * CHECKPOINTS_PER_GENERATION);
     }
 }

@@ -52,7 +52,7 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    /// SDKs treat longer waits each in their own way.
+    /// The longest `Retry-After` that every official SDK obeys.
     pub const LONGEST_OBEYED: Seconds = 60.0;
 
     pub fn forever(reason: Reason) -> Self {

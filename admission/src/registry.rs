@@ -1,4 +1,4 @@
-//! Things that keep their identity, and so their state, across reloads.
+//! Named entries that keep their ids and their state across reloads.
 
 use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
@@ -6,7 +6,7 @@ use std::ops::{Index, IndexMut};
 use foldhash::HashMap;
 use slab::Slab;
 
-/// Names one entry for as long as it lives, and nothing afterwards.
+/// The handle of one entry. It never matches a later entry in the same slot.
 pub struct Id<T> {
     slot: u32,
     serial: u32,
@@ -120,7 +120,7 @@ impl<T> Registry<T> {
     }
 }
 
-/// For ids that are known to live: those held by a request, or just checked.
+/// Panics on a swept id, so use it only for ids that a request holds or that were just checked.
 impl<T> Index<Id<T>> for Registry<T> {
     type Output = T;
 

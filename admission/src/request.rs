@@ -32,13 +32,14 @@ pub struct Arrival<'a> {
     pub payment: Payment,
 }
 
-/// Where a request's reservation is made.
+/// Which buckets pay for a request.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Payment {
-    /// From the buckets here.
+    /// This gateway's own.
     Local,
-    /// Buckets shared with other gateways have paid, or have refused.
+    /// Buckets shared with other gateways have already paid.
     Shared,
+    /// The shared buckets have refused.
     Refused(Refusal),
 }
 
@@ -55,7 +56,7 @@ pub struct Grant {
     pub ticket: Ticket,
     pub pool: PoolId,
     pub backend: BackendId,
-    /// In dry-run, what would have happened otherwise.
+    /// In dry-run mode, what enforcing would have done instead of running it.
     pub dry_run: Option<DryRun>,
 }
 
@@ -65,7 +66,7 @@ pub enum DryRun {
     WouldRefuse(Reason),
 }
 
-/// The fate of a request that was waiting.
+/// The decision on a request that was waiting.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Event {
     Run(Grant),
@@ -115,11 +116,11 @@ pub struct Settlement {
 
 /// What the queue needs to know of a request.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Claim {
+pub(crate) struct QueueEntry {
     pub key: KeyId,
     pub tenant: TenantId,
     pub weight: f64,
-    /// The part of the tenant's traffic that comes to this gateway, and so of its weight.
+    /// The fraction of the tenant's traffic that comes to this gateway. It scales the weight.
     pub portion: f64,
     pub class: usize,
     /// In the units of [`crate::estimate::cost`].
@@ -130,15 +131,15 @@ pub(crate) struct Claim {
 pub(crate) struct Request {
     pub serial: u64,
     pub pool: PoolId,
-    pub claim: Claim,
+    pub entry: QueueEntry,
     pub estimate: Estimate,
     pub prefix: Prefix,
     pub streamed: bool,
     pub is_retry: bool,
     pub arrived: Seconds,
     /// When its class's or its client's timeout ends.
-    pub gives_up: Seconds,
-    /// It found the pool with no backend at all, and waits for one to start.
+    pub timeout_at: Seconds,
+    /// It arrived when the pool had no backend, and waits for one to start.
     pub is_cold: bool,
     /// Tokens taken so far from the key's and the tenant's buckets; `None` if it pays nothing.
     pub paid: Option<[f64; 2]>,

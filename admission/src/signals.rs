@@ -60,10 +60,11 @@ pub struct Totals {
     /// Everything dispatched, retries included.
     pub dispatched_requests: u64,
     pub dispatched_work: f64,
-    /// Streams only. The first counts the wait in the queue; the second is each request's mean.
+    /// Streams only. `ttft` includes the wait in the queue; `inter_token` is each request's mean.
     pub ttft: Histogram,
     pub inter_token: Histogram,
-    /// Those of each that were over a configured objective, which buckets cannot tell exactly.
+    /// How many of each were over a configured objective. The histograms' buckets cannot tell that
+    /// exactly.
     pub ttft_misses: u64,
     pub inter_token_misses: u64,
 }

@@ -8,9 +8,9 @@ use crate::Ticket;
 /// Oldest first. Requests mostly join at the back and leave near the front, which is cheap; one
 /// that a backend sent back resumes its old place.
 #[derive(Default)]
-pub(crate) struct Tickets(VecDeque<Ticket>);
+pub(crate) struct TicketSet(VecDeque<Ticket>);
 
-impl Tickets {
+impl TicketSet {
     pub fn insert(&mut self, ticket: Ticket) {
         match self.0.back() {
             Some(&newest) if newest > ticket => {
@@ -29,7 +29,7 @@ impl Tickets {
     }
 }
 
-impl Deref for Tickets {
+impl Deref for TicketSet {
     type Target = VecDeque<Ticket>;
 
     fn deref(&self) -> &Self::Target {

@@ -3,7 +3,7 @@
 use super::Admission;
 use crate::estimate::{Estimate, cost};
 use crate::pool::Placement;
-use crate::request::{Claim, Request};
+use crate::request::{QueueEntry, Request};
 use crate::{
     Arrival, DryRun, Event, Grant, KeyId, Payment, PoolId, Quota, Reason, Refusal, Seconds,
     Sharing, Ticket, Verdict,
@@ -20,9 +20,10 @@ impl Admission {
         self.tick(now);
         let payment = arrival.payment;
         let mut request = self.describe(now, arrival);
-        let (key, estimate) = (request.claim.key, request.estimate);
-        let limited = self.limited(now, key, payment, estimate.least_prompt, estimate.reserve);
-        match limited {
+        let (key, estimate) = (request.entry.key, request.estimate);
+        let limit_refusal =
+            self.limit_refusal(now, key, payment, estimate.min_prompt, estimate.reserve);
+        match limit_refusal {
             Some(refusal) if !self.dry_run => return Verdict::Refuse(refusal),
             None if payment == Payment::Local => {
                 request.paid = Some(self.accounts.reserve(now, key, estimate.reserve))
@@ -33,37 +34,37 @@ impl Admission {
         pool.advance(now);
         let jobs = pool.usable().map(|(_, backend)| backend.job(&estimate, &request.prefix, true));
         if let Some(job) = jobs.max_by(|a, b| a.cached.total_cmp(&b.cached)) {
-            request.claim.cost = job.cost();
-            pool.mix.add(&job);
+            request.entry.cost = job.cost();
+            pool.traffic.add(&job);
         }
-        if self.sharing != Sharing::Standalone && !self.accounts.open(key).contains(&false) {
-            *pool.demand.entry((request.claim.class, request.claim.tenant)).or_default() +=
-                request.claim.cost;
+        if self.sharing != Sharing::Standalone && !self.accounts.is_at_cap(key) {
+            *pool.demand.entry((request.entry.class, request.entry.tenant)).or_default() +=
+                request.entry.cost;
         }
         let slot = self.requests.insert(request);
         let ticket = self.ticket(slot);
         match self.dry_run {
-            true => self.wave_through(now, ticket, limited),
+            true => self.admit_dry_run(now, ticket, limit_refusal),
             false => self.admit(now, ticket),
         }
     }
 
-    /// The prompt tokens that a request has at least, and the tokens to reserve for it.
+    /// A lower bound on a request's prompt tokens, and the tokens to reserve for it.
     pub fn token_estimate(&self, arrival: &Arrival) -> Option<(f64, f64)> {
         let is_known =
             self.accounts.keys.is_listed(arrival.key) && self.pools.is_listed(arrival.pool);
         is_known
             .then(|| self.estimate(arrival))
-            .map(|estimate| (estimate.least_prompt, estimate.reserve))
+            .map(|estimate| (estimate.min_prompt, estimate.reserve))
     }
 
     fn estimate(&self, arrival: &Arrival) -> Estimate {
-        let usual = self.accounts.keys[arrival.key].usual_output;
-        self.pools[arrival.pool].estimator.estimate(arrival.model, arrival.shape, usual)
+        let mean_output = self.accounts.keys[arrival.key].mean_output;
+        self.pools[arrival.pool].estimator.estimate(arrival.model, arrival.shape, mean_output)
     }
 
-    /// Why the key's and the tenant's own limits refuse a request outright.
-    fn limited(
+    /// The refusal, if the key's or the tenant's own limits do not allow the request.
+    fn limit_refusal(
         &self,
         now: Seconds,
         key: KeyId,
@@ -72,7 +73,7 @@ impl Admission {
         reserve: f64,
     ) -> Option<Refusal> {
         match payment {
-            _ if self.accounts.is_barred(key) => Some(Refusal::forever(Reason::Concurrency)),
+            _ if self.accounts.has_zero_cap(key) => Some(Refusal::forever(Reason::Concurrency)),
             Payment::Shared => None,
             Payment::Refused(refusal) => Some(refusal),
             // A prompt that fits the whole bucket may overdraw this gateway's share of it.
@@ -84,8 +85,8 @@ impl Admission {
         }
     }
 
-    /// A refusal that is certain whatever the body says, so that a large one need not be read.
-    /// `pools` are those that the request could be for.
+    /// The refusal, if one is certain whatever the body says, so that a large body need not be
+    /// read. `pools` are those that the request could be for.
     pub fn precheck(
         &mut self,
         now: Seconds,
@@ -100,24 +101,24 @@ impl Admission {
         self.tick(now);
         let payment =
             if let Sharing::Connected(_) = self.sharing { Payment::Shared } else { Payment::Local };
-        if let Some(refusal) = self.limited(now, key, payment, 0.0, 1.0) {
+        if let Some(refusal) = self.limit_refusal(now, key, payment, 0.0, 1.0) {
             return Some(refusal);
         }
-        // With no cost it has the best chance of displacing another that it could have.
-        let claim = self.claim(key, class, 0.0, bytes);
+        // A cost of zero gives it the best possible chance of displacing a waiter.
+        let entry = self.queue_entry(key, class, 0.0, bytes);
         let shut = |&id: &PoolId| {
             self.pools.is_listed(id) && {
                 let pool = &self.pools[id];
-                let held = self.accounts.open(key).contains(&false);
+                let held = self.accounts.is_at_cap(key);
                 let must_wait = held || pool.queue.next().is_some();
-                must_wait && pool.is_overfull_with(bytes) && pool.queue.victim(&claim).is_none()
+                must_wait && pool.is_overfull_with(bytes) && pool.queue.victim(&entry).is_none()
             }
         };
         let &id = pools.first().filter(|_| pools.iter().all(shut))?;
-        Some(self.turn_away_unread(now, id, claim))
+        Some(self.refuse_unread(now, id, entry))
     }
 
-    /// When to come back, for a request that the gateway has no memory to read.
+    /// The `Retry-After` for a request that the gateway has no memory to read.
     pub fn retry_after_unread(
         &mut self,
         now: Seconds,
@@ -128,18 +129,20 @@ impl Admission {
         let listed = pools.iter().filter(|&&id| self.pools.is_listed(id));
         let fullest = listed.max_by_key(|&&id| self.pools[id].queue.size().1);
         match fullest.filter(|_| self.accounts.keys.is_listed(key)) {
-            Some(&id) => self.turn_away_unread(now, id, self.claim(key, class, 0.0, 0)).retry_after,
+            Some(&id) => {
+                self.refuse_unread(now, id, self.queue_entry(key, class, 0.0, 0)).retry_after
+            }
             None => Refusal::LONGEST_OBEYED,
         }
     }
 
     /// Refuses a request of unknown size as if it were a typical one.
-    fn turn_away_unread(&mut self, now: Seconds, id: PoolId, claim: Claim) -> Refusal {
-        let claim = Claim { cost: self.pools[id].brief().typical.cost(), ..claim };
-        self.turn_away(now, id, &claim, false, Reason::QueueFull)
+    fn refuse_unread(&mut self, now: Seconds, id: PoolId, entry: QueueEntry) -> Refusal {
+        let entry = QueueEntry { cost: self.pools[id].brief().typical.cost(), ..entry };
+        self.record_refusal(now, id, &entry, false, Reason::QueueFull)
     }
 
-    /// What is left to the key: of its own and its tenant's buckets, whichever has less.
+    /// What the key may still use: for each kind, the lower of its own bucket and its tenant's.
     pub fn quota(&self, now: Seconds, key: KeyId) -> Quota {
         match self.accounts.keys.is_listed(key) {
             true => self
@@ -152,45 +155,53 @@ impl Admission {
         }
     }
 
-    pub(super) fn claim(&self, key: KeyId, class: &str, cost: f64, bytes: u64) -> Claim {
+    pub(super) fn queue_entry(&self, key: KeyId, class: &str, cost: f64, bytes: u64) -> QueueEntry {
         let tenant = self.accounts.keys[key].tenant;
         let weight = self.accounts.tenants[tenant].weight;
-        Claim { key, tenant, weight, portion: 1.0, class: self.class_index(class), cost, bytes }
+        QueueEntry {
+            key,
+            tenant,
+            weight,
+            portion: 1.0,
+            class: self.class_index(class),
+            cost,
+            bytes,
+        }
     }
 
     fn describe(&mut self, now: Seconds, arrival: Arrival) -> Request {
         let (pool, estimate) = (&self.pools[arrival.pool], self.estimate(&arrival));
-        let mut claim = self.claim(
+        let mut entry = self.queue_entry(
             arrival.key,
             arrival.class,
             cost(estimate.prompt, 0.0, estimate.output),
             arrival.bytes,
         );
-        claim.portion = pool.standing.portions.get(&claim.tenant).copied().unwrap_or(1.0);
-        let timeout = self.classes[claim.class].queue_timeout.seconds();
+        entry.portion = pool.share.portions.get(&entry.tenant).copied().unwrap_or(1.0);
+        let timeout = self.classes[entry.class].queue_timeout.seconds();
         let is_cold = timeout > 0.0 && pool.is_cold();
-        let timeout = if is_cold { pool.rules.cold_start_timeout } else { timeout };
+        let timeout = if is_cold { pool.settings.cold_start_timeout } else { timeout };
         self.next_serial += 1;
         Request {
             serial: self.next_serial,
             pool: arrival.pool,
-            claim,
+            entry,
             estimate,
             prefix: arrival.prefix,
             streamed: arrival.streamed,
             is_retry: arrival.is_retry,
             arrived: now,
-            gives_up: now + arrival.max_wait.map_or(timeout, |most| most.min(timeout)),
+            timeout_at: now + arrival.max_wait.map_or(timeout, |most| most.min(timeout)),
             is_cold,
             paid: None,
             run: None,
         }
     }
 
-    /// Where a request that is in no queue may go without overtaking anyone.
+    /// Where a new request may run without overtaking a waiter.
     fn place_newcomer(&self, now: Seconds, request: &Request) -> Placement {
         let pool = &self.pools[request.pool];
-        let held = self.accounts.open(request.claim.key).contains(&false);
+        let held = self.accounts.is_at_cap(request.entry.key);
         match held || pool.queue.next().is_some() {
             true if pool.usable().next().is_none() => Placement::Nowhere,
             true => Placement::Later(0.0),
@@ -201,26 +212,26 @@ impl Admission {
     /// Decides on a request that is neither queued nor running.
     pub(super) fn admit(&mut self, now: Seconds, ticket: Ticket) -> Verdict {
         let request = &self.requests[ticket.slot];
-        let (pool, claim) = (request.pool, request.claim);
+        let (pool, entry) = (request.pool, request.entry);
         let refusal = match self.place_newcomer(now, request) {
             Placement::On(backend, job) => {
                 return Verdict::Run(self.start(now, ticket, backend, job, false));
             }
             Placement::Nowhere if !request.is_cold => Some(Reason::NoBackend),
-            _ => self.objection(now, request),
+            _ => self.reason_not_to_queue(now, request),
         };
         if let Some(reason) = refusal {
             return Verdict::Refuse(self.refuse(now, ticket, reason));
         }
-        while self.pools[pool].is_overfull_with(claim.bytes) {
-            match self.pools[pool].queue.victim(&claim) {
+        while self.pools[pool].is_overfull_with(entry.bytes) {
+            match self.pools[pool].queue.victim(&entry) {
                 Some(victim) => self.evict(now, victim, Reason::QueueFull),
                 None => return Verdict::Refuse(self.refuse(now, ticket, Reason::QueueFull)),
             }
         }
         self.enqueue(now, ticket);
-        self.pump(now, pool);
-        // If that decided its fate, the caller need not wait for an event.
+        self.dispatch(now, pool);
+        // If that dispatched or refused this request, return the decision instead of an event.
         let decided = |event: &Event| <(Ticket, Verdict)>::from(*event);
         let own = self.events.iter().rposition(|event| decided(event).0 == ticket);
         own.and_then(|at| self.events.remove(at))
@@ -228,20 +239,20 @@ impl Admission {
     }
 
     /// Why a request that cannot run now should not wait either.
-    fn objection(&self, now: Seconds, request: &Request) -> Option<Reason> {
+    fn reason_not_to_queue(&self, now: Seconds, request: &Request) -> Option<Reason> {
         let pool = &self.pools[request.pool];
         let never_fits =
-            pool.rules.max_queue == 0 || request.claim.bytes > pool.rules.max_queue_bytes;
-        let loses = pool.is_overfull_with(request.claim.bytes)
-            && pool.queue.victim(&request.claim).is_none();
-        // Waiters that cannot run yet must leave room for those that could.
-        let is_held = self.accounts.open(request.claim.key).contains(&false);
+            pool.settings.max_queue == 0 || request.entry.bytes > pool.settings.max_queue_bytes;
+        let loses = pool.is_overfull_with(request.entry.bytes)
+            && pool.queue.victim(&request.entry).is_none();
+        // Requests held by their own cap may fill only half the queue.
+        let is_held = self.accounts.is_at_cap(request.entry.key);
         let hogs = is_held
-            && u64::from(self.accounts.of(request.claim.key)[1].waiting)
-                >= pool.rules.max_queue.div_ceil(2);
+            && u64::from(self.accounts.of(request.entry.key)[1].waiting)
+                >= pool.settings.max_queue.div_ceil(2);
         if never_fits || loses || hogs {
             Some(Reason::QueueFull)
-        } else if request.gives_up <= now {
+        } else if request.timeout_at <= now {
             Some(Reason::QueueTimeout)
         } else {
             self.would_be_late(now, request).then_some(Reason::Overloaded)
@@ -249,22 +260,24 @@ impl Admission {
     }
 
     /// Dry-run: sends the request at once, and notes what would have happened to it.
-    pub(super) fn wave_through(
+    pub(super) fn admit_dry_run(
         &mut self,
         now: Seconds,
         ticket: Ticket,
-        limited: Option<Refusal>,
+        limit_refusal: Option<Refusal>,
     ) -> Verdict {
         let request = &self.requests[ticket.slot];
         let Placement::On(backend, job) = self.pools[request.pool].place(now, request, true) else {
             return self.admit(now, ticket);
         };
-        let dry_run = match (limited, self.place_newcomer(now, request)) {
+        let dry_run = match (limit_refusal, self.place_newcomer(now, request)) {
             (Some(refusal), _) => Some(DryRun::WouldRefuse(refusal.reason)),
             (None, Placement::On(..)) => None,
-            (None, _) => Some(self.objection(now, request).map_or(DryRun::WouldWait, |reason| {
-                DryRun::WouldRefuse(self.blame(request.claim.key, reason))
-            })),
+            (None, _) => {
+                Some(self.reason_not_to_queue(now, request).map_or(DryRun::WouldWait, |reason| {
+                    DryRun::WouldRefuse(self.attribute(request.entry.key, reason))
+                }))
+            }
         };
         Verdict::Run(Grant { dry_run, ..self.start(now, ticket, backend, job, false) })
     }

@@ -4,11 +4,11 @@ use super::Admission;
 use crate::account::Account;
 use crate::pacing::Job;
 use crate::pool::Placement;
-use crate::request::{Claim, Run};
+use crate::request::{QueueEntry, Run};
 use crate::{BackendId, Event, Grant, KeyId, PoolId, Reason, Refusal, Seconds, Ticket};
 
 impl Admission {
-    /// Refuses what has run out of time, and dispatches what a gate has opened for.
+    /// Refuses waiters whose deadline has passed, and dispatches where a gate has opened with time.
     pub fn tick(&mut self, now: Seconds) {
         if self.next_wake().is_none_or(|wake| wake > now) {
             return;
@@ -16,20 +16,20 @@ impl Admission {
         self.expire(now);
         let due = self.pools.listed().filter(|(_, pool)| pool.wake_at.is_some_and(|at| at <= now));
         for id in due.map(|(id, _)| id).collect::<Vec<_>>() {
-            self.pump(now, id);
+            self.dispatch(now, id);
         }
     }
 
     fn expire(&mut self, now: Seconds) {
         while let Some((deadline, slot)) = self.deadlines.first().filter(|first| first.0 <= now) {
-            let timed_out = self.requests[slot].gives_up <= deadline;
+            let timed_out = self.requests[slot].timeout_at <= deadline;
             let reason = if timed_out { Reason::QueueTimeout } else { Reason::Overloaded };
             self.evict(now, self.ticket(slot), reason);
         }
     }
 
     /// Dispatches from the pool's queue until it is empty or no backend is open.
-    pub(super) fn pump(&mut self, now: Seconds, id: PoolId) {
+    pub(super) fn dispatch(&mut self, now: Seconds, id: PoolId) {
         self.pools[id].wake_at = None;
         if self.pools[id].queue.next().is_none() {
             return;
@@ -57,32 +57,34 @@ impl Admission {
         }
     }
 
-    /// Pumps every pool, that with the oldest waiter first: they may compete for a freed cap.
-    pub(super) fn pump_all(&mut self, now: Seconds) {
+    /// Dispatches in every pool, starting with the one that has the oldest waiter, because pools
+    /// may compete for a slot freed under a key's cap.
+    pub(super) fn dispatch_all(&mut self, now: Seconds) {
         let heads = self.pools.listed().filter_map(|(id, pool)| Some((pool.queue.next()?, id)));
         let mut heads: Vec<_> = heads.collect();
         heads.sort_by_key(|head| head.0);
         for (_, id) in heads {
-            self.pump(now, id);
+            self.dispatch(now, id);
         }
     }
 
     pub(super) fn enqueue(&mut self, now: Seconds, ticket: Ticket) {
         let request = &self.requests[ticket.slot];
-        let claim = request.claim;
+        let entry = request.entry;
         self.deadlines.set(ticket.slot, Some(self.deadline(request)));
-        let open = self.accounts.open(claim.key).map(|open| open || self.dry_run);
-        self.pools[request.pool].queue.lanes[claim.class].push(now, ticket, &claim, open);
-        self.accounts.of_mut(claim.key).into_iter().for_each(|account| account.waiting += 1);
+        let open = self.accounts.open(entry.key).map(|open| open || self.dry_run);
+        self.pools[request.pool].queue.classes[entry.class].push(now, ticket, &entry, open);
+        self.accounts.of_mut(entry.key).into_iter().for_each(|account| account.waiting += 1);
     }
 
     pub(super) fn dequeue(&mut self, now: Seconds, ticket: Ticket) {
         let request = &self.requests[ticket.slot];
-        let claim = request.claim;
-        // Both are cold after a wait. Found by the claim and side by side, their cache misses overlap.
-        self.accounts.keys[claim.key].account.waiting -= 1;
-        self.accounts.tenants[claim.tenant].account.waiting -= 1;
-        self.pools[request.pool].queue.lanes[claim.class].remove(now, ticket, &claim);
+        let entry = request.entry;
+        // Both accounts are probably out of the CPU cache. Indexing each directly lets the two
+        // misses overlap.
+        self.accounts.keys[entry.key].account.waiting -= 1;
+        self.accounts.tenants[entry.tenant].account.waiting -= 1;
+        self.pools[request.pool].queue.classes[entry.class].remove(now, ticket, &entry);
         self.deadlines.set(ticket.slot, None);
     }
 
@@ -95,17 +97,17 @@ impl Admission {
         waited: bool,
     ) -> Grant {
         let request = &mut self.requests[ticket.slot];
-        request.claim.cost = job.cost();
-        let claim = request.claim;
+        request.entry.cost = job.cost();
+        let entry = request.entry;
         let pool = &mut self.pools[request.pool];
         pool.running += 1;
-        pool.queue.served(now, &claim, waited);
-        pool.totals[claim.class].dispatched(claim.cost, request.is_retry);
-        // Should a backend send it back, it has been counted.
+        pool.queue.served(now, &entry, waited);
+        pool.totals[entry.class].dispatched(entry.cost, request.is_retry);
+        // If a backend sends it back, it must not count as new demand again.
         request.is_retry = true;
         let backend = &mut pool.backends[id];
         backend.running.insert(ticket);
-        backend.spare = backend.spare.map(|spare| spare.saturating_sub(1));
+        backend.shared_slots = backend.shared_slots.map(|spare| spare.saturating_sub(1));
         backend.prefixes.touch(&request.prefix, job.fresh);
         let flight = backend.pacer.send(job);
         request.run = Some(Run {
@@ -116,27 +118,27 @@ impl Admission {
             seen: 0.0,
             streamed: None,
         });
-        self.change_accounts(now, &claim, |accounts| {
+        self.change_accounts(now, &entry, |accounts| {
             accounts.into_iter().for_each(|account| account.start(ticket))
         });
         Grant { ticket, pool: self.requests[ticket.slot].pool, backend: id, dry_run: None }
     }
 
-    /// Changes the claim's key's and tenant's accounts. Returns whether that opened or closed a cap
+    /// Changes the entry's key's and tenant's accounts. Returns whether that opened or closed a cap
     /// for any waiter.
     pub(super) fn change_accounts(
         &mut self,
         now: Seconds,
-        claim: &Claim,
+        entry: &QueueEntry,
         change: impl FnOnce([&mut Account; 2]),
     ) -> bool {
-        let before = self.accounts.open(claim.key);
-        change(self.accounts.of_mut(claim.key));
-        let open = self.accounts.open(claim.key);
-        let matters = open != before && self.accounts.of(claim.key)[1].waiting > 0 && !self.dry_run;
+        let before = self.accounts.open(entry.key);
+        change(self.accounts.of_mut(entry.key));
+        let open = self.accounts.open(entry.key);
+        let matters = open != before && self.accounts.of(entry.key)[1].waiting > 0 && !self.dry_run;
         if matters {
-            let lanes = self.pools.all_mut().flat_map(|pool| &mut pool.queue.lanes);
-            lanes.for_each(|lane| lane.set_open(now, claim, open));
+            let classes = self.pools.all_mut().flat_map(|pool| &mut pool.queue.classes);
+            classes.for_each(|queue| queue.set_open(now, entry, open));
         }
         matters
     }
@@ -152,38 +154,39 @@ impl Admission {
     pub(super) fn refuse(&mut self, now: Seconds, ticket: Ticket, reason: Reason) -> Refusal {
         let request = self.requests.remove(ticket.slot);
         if let Some(paid) = request.paid {
-            self.accounts.settle(now, request.claim.key, paid, 0.0, 0.0);
+            self.accounts.settle(now, request.entry.key, paid, 0.0, 0.0);
         }
         match reason {
             Reason::KeyRemoved | Reason::PoolRemoved => Refusal::forever(reason),
-            _ => self.turn_away(now, request.pool, &request.claim, request.is_retry, reason),
+            _ => self.record_refusal(now, request.pool, &request.entry, request.is_retry, reason),
         }
     }
 
-    /// A request that its own cap holds back was not refused for lack of capacity.
-    pub(super) fn blame(&self, key: KeyId, reason: Reason) -> Reason {
-        let held = reason != Reason::NoBackend && self.accounts.open(key).contains(&false);
+    /// The reason to report: a request that its own cap holds back was not refused for lack of
+    /// capacity.
+    pub(super) fn attribute(&self, key: KeyId, reason: Reason) -> Reason {
+        let held = reason != Reason::NoBackend && self.accounts.is_at_cap(key);
         if held { Reason::Concurrency } else { reason }
     }
 
-    /// Counts a refusal and finds it a time to return.
-    pub(super) fn turn_away(
+    /// Counts a refusal and schedules its `Retry-After`.
+    pub(super) fn record_refusal(
         &mut self,
         now: Seconds,
         id: PoolId,
-        claim: &Claim,
+        entry: &QueueEntry,
         is_retry: bool,
         reason: Reason,
     ) -> Refusal {
         let unserved = self.pools[id].usable().next().is_none();
-        let reason = if unserved { Reason::NoBackend } else { self.blame(claim.key, reason) };
-        let (first, takes) = self.next_opening(now, id, claim, reason);
+        let reason = if unserved { Reason::NoBackend } else { self.attribute(entry.key, reason) };
+        let (first, takes) = self.next_opening(now, id, entry, reason);
         let pool = &mut self.pools[id];
-        let lane = &mut pool.queue.lanes[claim.class];
+        let queue = &mut pool.queue.classes[entry.class];
         if reason.is_lack_of_capacity() {
-            lane.drain.last_shed = Some(now);
-            pool.totals[claim.class].refused(claim.cost, is_retry);
+            queue.drain.last_shed = Some(now);
+            pool.totals[entry.class].refused(entry.cost, is_retry);
         }
-        Refusal { reason, retry_after: lane.book_return(now, claim, first, takes) }
+        Refusal { reason, retry_after: queue.schedule_retry(now, entry, first, takes) }
     }
 }

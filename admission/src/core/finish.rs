@@ -5,15 +5,15 @@ use crate::estimate::cost;
 use crate::request::{Request, Run};
 use crate::{Ending, Reason, Refusal, Seconds, Settlement, Ticket, Usage, Verdict};
 
-/// How long a backend that refused work is left alone, unless a request of its ends first.
-const REST: Seconds = 0.25;
+/// How long a backend that refused work gets nothing, unless one of its requests ends first.
+const OVERLOAD_BACKOFF: Seconds = 0.25;
 
 impl Admission {
     /// A stream has delivered `tokens` more output tokens, or is estimated to have.
     pub fn progress(&mut self, now: Seconds, ticket: Ticket, tokens: u64) {
         let request =
             self.requests.get_mut(ticket.slot).filter(|found| found.serial == ticket.serial);
-        let Some(Request { run: Some(run), pool: id, claim, estimate, paid, arrived, .. }) =
+        let Some(Request { run: Some(run), pool: id, entry, estimate, paid, arrived, .. }) =
             request
         else {
             return;
@@ -22,13 +22,13 @@ impl Admission {
         run.seen += tokens as f64;
         run.streamed = Some((run.streamed.map_or(now, |(first, _)| first), now));
         if let Some(paid) = paid {
-            self.accounts.top_up(now, claim.key, paid, estimate.prompt + run.seen);
+            self.accounts.top_up(now, entry.key, paid, estimate.prompt + run.seen);
         }
         let (id, pool) = (*id, &mut self.pools[*id]);
         pool.backend_at(now, run.backend).pacer.heard(run.flight, tokens as f64);
         if is_first {
-            pool.totals[claim.class].first_token(now - *arrived, pool.rules.ttft);
-            self.pump(now, id);
+            pool.totals[entry.class].first_token(now - *arrived, pool.settings.ttft);
+            self.dispatch(now, id);
         }
     }
 
@@ -37,7 +37,7 @@ impl Admission {
         let Some(&Request { run: Some(run), pool, .. }) = self.request(ticket) else { return };
         let backend = self.pools[pool].backend_at(now, run.backend);
         backend.pacer.overloaded(run.flight);
-        backend.resting_until = Some(now + REST);
+        backend.backoff_until = Some(now + OVERLOAD_BACKOFF);
     }
 
     /// The backend did not take the request. Decides on it anew, in its old place in the queue.
@@ -45,14 +45,14 @@ impl Admission {
         let Some(&Request { run: Some(run), pool, .. }) = self.request(ticket) else {
             return Verdict::Refuse(Refusal::forever(Reason::PoolRemoved));
         };
-        let reopened = self.take_back(now, ticket, run);
+        let reopened = self.undo_dispatch(now, ticket, run);
         self.pools[pool].advance(now);
         let verdict = match self.why_removed(ticket) {
             Some(reason) => Verdict::Refuse(self.refuse(now, ticket, reason)),
-            None if self.dry_run => self.wave_through(now, ticket, None),
+            None if self.dry_run => self.admit_dry_run(now, ticket, None),
             None => self.admit(now, ticket),
         };
-        self.pump_after_release(now, pool, reopened);
+        self.dispatch_after_release(now, pool, reopened);
         verdict
     }
 
@@ -61,16 +61,16 @@ impl Admission {
         let Some(&Request { run: Some(run), pool, .. }) = self.request(ticket) else {
             return Refusal::forever(reason);
         };
-        let reopened = self.take_back(now, ticket, run);
+        let reopened = self.undo_dispatch(now, ticket, run);
         let refusal = self.refuse(now, ticket, reason);
-        self.pump_after_release(now, pool, reopened);
+        self.dispatch_after_release(now, pool, reopened);
         refusal
     }
 
     /// Ends a waiting or running request. A ticket that has already ended is ignored.
     pub fn finish(&mut self, now: Seconds, ticket: Ticket, ending: Ending) -> Settlement {
         let Some(request) = self.request(ticket) else { return Settlement::default() };
-        let (pool, claim) = (request.pool, request.claim);
+        let (pool, entry) = (request.pool, request.entry);
         let (settlement, reopened) = match request.run {
             None => {
                 self.dequeue(now, ticket);
@@ -86,15 +86,15 @@ impl Admission {
                 if let Ending::Served(usage) = ending {
                     self.learn(now, ticket, run, usage);
                 }
-                let extra = cost(prompt, cached.min(prompt), output) - claim.cost;
+                let extra = cost(prompt, cached.min(prompt), output) - entry.cost;
                 (settlement, self.release(now, ticket, run, extra))
             }
         };
         if let Some(paid) = self.requests.remove(ticket.slot).paid {
             let tokens = settlement.prompt as f64 + settlement.output as f64;
-            self.accounts.settle(now, claim.key, paid, settlement.requests as f64, tokens);
+            self.accounts.settle(now, entry.key, paid, settlement.requests as f64, tokens);
         }
-        self.pump_after_release(now, pool, reopened);
+        self.dispatch_after_release(now, pool, reopened);
         settlement
     }
 
@@ -123,7 +123,7 @@ impl Admission {
         Settlement { requests: 1, prompt, output, ttft }
     }
 
-    /// What a backend will have generated for a reply of which nothing was seen.
+    /// An estimate, from elapsed time, of the output of a reply that was never seen.
     fn output_by_time(&self, now: Seconds, request: &Request, run: Run) -> f64 {
         let shape = request.estimate.shape;
         let steps =
@@ -134,7 +134,7 @@ impl Admission {
 
     fn learn(&mut self, now: Seconds, ticket: Ticket, run: Run, usage: Option<Usage>) {
         let request = &self.requests[ticket.slot];
-        let (estimate, claim) = (request.estimate, request.claim);
+        let (estimate, entry) = (request.estimate, request.entry);
         let pool = &mut self.pools[request.pool];
         let sequences = estimate.shape.sequences.max(1) as f64;
         let counted = usage.map(|usage| usage.output as f64).or(run.streamed.map(|_| run.seen));
@@ -143,51 +143,51 @@ impl Admission {
             pool.estimator.learn(&estimate, usage.prompt);
         }
         if counted.is_some() && estimate.shape.sequences > 0 {
-            self.accounts.keys[claim.key].usual_output.add(output / sequences);
+            self.accounts.keys[entry.key].mean_output.add(output / sequences);
         }
-        pool.mix.held.add(now - run.sent);
-        pool.mix.held_for.add((output / sequences).max(1.0));
+        pool.traffic.run_time.add(now - run.sent);
+        pool.traffic.run_tokens.add((output / sequences).max(1.0));
         let gaps = output / sequences - 1.0;
         let gap = run.streamed.filter(|_| gaps >= 1.0).map(|(first, last)| (last - first) / gaps);
-        gap.inspect(|&gap| pool.totals[claim.class].stream_ended(gap, pool.rules.inter_token));
+        gap.inspect(|&gap| pool.totals[entry.class].stream_ended(gap, pool.settings.inter_token));
         let brief = pool.brief();
         let backend = pool.backend_at(now, run.backend);
-        backend.resting_until = None;
+        backend.backoff_until = None;
         backend.pacer.completed(&brief, run.flight, output, gap);
-        // The engine starts to age a prefix only when the request lets go of it.
+        // The engine's cache starts to age a prefix only when the request ends.
         backend.prefixes.touch(&request.prefix, output);
     }
 
-    /// Undoes a dispatch of which nothing came.
-    fn take_back(&mut self, now: Seconds, ticket: Ticket, run: Run) -> bool {
-        let Request { pool, claim, .. } = self.requests[ticket.slot];
+    /// Undoes a dispatch that the backend did not accept. Returns whether that reopened a cap.
+    fn undo_dispatch(&mut self, now: Seconds, ticket: Ticket, run: Run) -> bool {
+        let Request { pool, entry, .. } = self.requests[ticket.slot];
         self.pools[pool].backends[run.backend].pacer.refund(run.flight);
-        self.release(now, ticket, run, -claim.cost)
+        self.release(now, ticket, run, -entry.cost)
     }
 
     /// Takes a request off its backend. Returns whether that reopened a cap.
     fn release(&mut self, now: Seconds, ticket: Ticket, run: Run, extra_cost: f64) -> bool {
         let request = &mut self.requests[ticket.slot];
         request.run = None;
-        let (claim, pool) = (request.claim, &mut self.pools[request.pool]);
+        let (entry, pool) = (request.entry, &mut self.pools[request.pool]);
         let backend = pool.backend_at(now, run.backend);
         backend.running.remove(ticket);
         backend.pacer.remove(run.flight);
         pool.running -= 1;
-        pool.queue.lanes[claim.class].correct(now, &claim, extra_cost);
-        self.change_accounts(now, &claim, |accounts| {
+        pool.queue.classes[entry.class].correct(now, &entry, extra_cost);
+        self.change_accounts(now, &entry, |accounts| {
             accounts.into_iter().for_each(|account| account.end(ticket))
         })
     }
 
-    fn pump_after_release(&mut self, now: Seconds, id: crate::PoolId, reopened: bool) {
+    fn dispatch_after_release(&mut self, now: Seconds, id: crate::PoolId, reopened: bool) {
         if reopened {
-            self.pump_all(now);
+            self.dispatch_all(now);
         }
-        self.pump(now, id);
+        self.dispatch(now, id);
         let pool = &mut self.pools[id];
         if pool.running == 0 {
-            pool.queue.lanes.iter_mut().for_each(|lane| lane.cancel_returns());
+            pool.queue.classes.iter_mut().for_each(|queue| queue.clear_retries());
         }
     }
 }

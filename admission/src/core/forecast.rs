@@ -4,28 +4,28 @@ use super::Admission;
 use crate::backend::Backend;
 use crate::pacing::{Gate, Job};
 use crate::pool::Pool;
-use crate::request::{Claim, Request};
-use crate::tickets::Tickets;
+use crate::request::{QueueEntry, Request};
+use crate::tickets::TicketSet;
 use crate::{BackendId, PoolId, Reason, Seconds};
 
 /// Room left for error in the predicted time to a first token.
 const FIRST_TOKEN_MARGIN: f64 = 1.15;
-/// While a lane is shedding, only requests predicted to wait this fraction of their time are
+/// While a class is shedding, only requests predicted to wait this fraction of their time are
 /// queued. A longer queue serves no more, and those at its edge would wait only to be refused.
 const STANDING_QUEUE: f64 = 0.5;
-/// A lane counts as shedding for this long after a refusal.
+/// A class counts as shedding for this long after a refusal.
 const SHEDDING_LASTS: Seconds = 1.0;
 /// Among more running requests than this, the next to end is told by their rate, not one by one.
-const MOST_EXAMINED: usize = 16;
+const MAX_EXAMINED: usize = 16;
 /// No client is told to return sooner: its request would cross with the refusal.
 const SHORTEST_WAIT: Seconds = 0.01;
 
 impl Admission {
     /// The pool's `ttft`, if this request can and should be held to it.
     fn ttft_for(&self, request: &Request, backend: &Backend, job: &Job) -> Option<Seconds> {
-        let ttft = self.pools[request.pool].rules.ttft?;
+        let ttft = self.pools[request.pool].settings.ttft?;
         let applies = !request.is_cold
-            && !self.classes[request.claim.class].best_effort
+            && !self.classes[request.entry.class].best_effort
             && backend.pacer.is_trained();
         (applies && backend.pacer.best_first_token_time(job) * FIRST_TOKEN_MARGIN < ttft)
             .then_some(ttft)
@@ -35,8 +35,8 @@ impl Admission {
     /// chosen one is quick enough is checked at dispatch.
     pub(super) fn deadline(&self, request: &Request) -> Seconds {
         let pool = &self.pools[request.pool];
-        if pool.rules.ttft.is_none() {
-            return request.gives_up;
+        if pool.settings.ttft.is_none() {
+            return request.timeout_at;
         }
         let latest = pool.usable().map(|(_, backend)| {
             let job = backend.job(&request.estimate, &request.prefix, request.streamed);
@@ -44,7 +44,7 @@ impl Admission {
                 request.arrived + ttft - backend.pacer.best_first_token_time(&job)
             })
         });
-        latest.reduce(f64::max).map_or(request.gives_up, |latest| latest.min(request.gives_up))
+        latest.reduce(f64::max).map_or(request.timeout_at, |latest| latest.min(request.timeout_at))
     }
 
     /// Whether a request that has waited would get its first token too late on this backend.
@@ -66,58 +66,66 @@ impl Admission {
 
     /// Whether a newcomer that has to wait is predicted to miss its deadline.
     pub(super) fn would_be_late(&self, now: Seconds, request: &Request) -> bool {
-        let (pool, claim) = (&self.pools[request.pool], &request.claim);
-        if request.is_cold || self.accounts.open(claim.key).contains(&false) {
+        let (pool, entry) = (&self.pools[request.pool], &request.entry);
+        if request.is_cold || self.accounts.is_at_cap(entry.key) {
             // The wait is then for a start-up or for the client's own requests.
             return false;
         }
-        let Some((wait, _)) = self.predicted_wait(now, pool, claim) else { return false };
-        let lane = &pool.queue.lanes[claim.class];
-        let shedding = lane.drain.last_shed.is_some_and(|at| now - at < SHEDDING_LASTS);
+        let Some((wait, _)) = self.predicted_wait(now, pool, entry) else { return false };
+        let queue = &pool.queue.classes[entry.class];
+        let shedding = queue.drain.last_shed.is_some_and(|at| now - at < SHEDDING_LASTS);
         // The same bound for long and short prompts, or the long would never get in.
-        let timeout = self.classes[claim.class].queue_timeout.seconds();
-        let ttft = pool.rules.ttft.filter(|_| !self.classes[claim.class].best_effort);
+        let timeout = self.classes[entry.class].queue_timeout.seconds();
+        let ttft = pool.settings.ttft.filter(|_| !self.classes[entry.class].best_effort);
         let standing = STANDING_QUEUE * ttft.map_or(timeout, |ttft| timeout.min(ttft * 0.75));
-        let crowded = shedding && wait > standing && lane.work_ahead(claim) > 0.0;
+        let crowded = shedding && wait > standing && queue.work_ahead(entry) > 0.0;
         crowded || now + wait > self.deadline(request)
     }
 
-    /// How long until `claim` would be dispatched, and the work its lane drains a second.
+    /// How long until `entry` would be dispatched, and the work its class drains a second.
     /// `None` until the pool has been measured.
-    fn predicted_wait(&self, now: Seconds, pool: &Pool, claim: &Claim) -> Option<(Seconds, f64)> {
+    fn predicted_wait(
+        &self,
+        now: Seconds,
+        pool: &Pool,
+        entry: &QueueEntry,
+    ) -> Option<(Seconds, f64)> {
         let rate =
-            pool.queue.lanes[claim.class].drain.rate(now, pool.capacity()? * pool.standing.work);
-        Some((self.first_free(now, pool) + pool.queue.work_ahead(claim) / rate, rate))
+            pool.queue.classes[entry.class].drain.rate(now, pool.capacity()? * pool.share.work);
+        Some((self.first_free(now, pool) + pool.queue.work_ahead(entry) / rate, rate))
     }
 
-    /// When a refused request could first be served, and how much of the lane's time it takes.
+    /// When a refused request could first be served, and how much of the class's time it takes.
     pub(super) fn next_opening(
         &self,
         now: Seconds,
         id: PoolId,
-        claim: &Claim,
+        entry: &QueueEntry,
         reason: Reason,
     ) -> (Seconds, Seconds) {
         let pool = &self.pools[id];
         let by_turns = |first: Seconds, waiting: f64, slots: f64| {
-            let takes = pool.mix.held.or(first) / slots.max(1.0);
+            let takes = pool.traffic.run_time.or(first) / slots.max(1.0);
             (first + waiting * takes, takes)
         };
         let (first, takes) = match reason {
-            Reason::NoBackend => (pool.rules.probe_interval, SHORTEST_WAIT),
+            Reason::NoBackend => (pool.settings.probe_interval, SHORTEST_WAIT),
             Reason::Concurrency => {
-                let full =
-                    self.accounts.of(claim.key).into_iter().filter(|account| account.room() == 0);
+                let full = self
+                    .accounts
+                    .of(entry.key)
+                    .into_iter()
+                    .filter(|account| account.free_slots() == 0);
                 full.map(|account| {
                     let first = self.next_end(now, &account.capped, pool);
                     by_turns(first, account.waiting.into(), account.running.into())
                 })
                 .fold((0.0, 0.0), |a, b| if b.0 > a.0 { b } else { a })
             }
-            _ => match self.predicted_wait(now, pool, claim) {
-                Some((wait, rate)) => (wait, claim.cost / rate),
+            _ => match self.predicted_wait(now, pool, entry) {
+                Some((wait, rate)) => (wait, entry.cost / rate),
                 None => {
-                    let waiting = pool.queue.work_ahead(claim) / claim.cost;
+                    let waiting = pool.queue.work_ahead(entry) / entry.cost;
                     by_turns(self.first_free(now, pool), waiting, pool.running as f64)
                 }
             },
@@ -139,26 +147,27 @@ impl Admission {
     }
 
     /// How long until the first of these requests ends.
-    fn next_end(&self, now: Seconds, running: &Tickets, pool: &Pool) -> Seconds {
-        if let Some(held) = pool.mix.held.get().filter(|_| running.len() > MOST_EXAMINED) {
+    fn next_end(&self, now: Seconds, running: &TicketSet, pool: &Pool) -> Seconds {
+        if let Some(held) = pool.traffic.run_time.get().filter(|_| running.len() > MAX_EXAMINED) {
             return held / running.len() as f64;
         }
-        let oldest = running.iter().take(MOST_EXAMINED);
+        let oldest = running.iter().take(MAX_EXAMINED);
         let left = oldest.map(|ticket| self.time_left(now, &self.requests[ticket.slot]));
         left.reduce(f64::min).unwrap_or(0.0)
     }
 
     fn time_left(&self, now: Seconds, request: &Request) -> Seconds {
         let Some(run) = request.run else { return 0.0 };
-        let (age, mix) = (now - run.sent, &self.pools[request.pool].mix);
+        let (age, traffic) = (now - run.sent, &self.pools[request.pool].traffic);
         let sequences = request.estimate.shape.sequences.max(1) as f64;
-        let left = match (run.streamed, mix.held.get()) {
+        let left = match (run.streamed, traffic.run_time.get()) {
             (Some((first, last)), _) if last > first && run.seen > sequences => {
                 let pace = (last - first) / (run.seen - sequences);
                 (request.estimate.output - run.seen) * pace - (now - last)
             }
             (_, Some(held)) => {
-                held * (request.estimate.output / sequences).max(1.0) / mix.held_for.or(1.0) - age
+                held * (request.estimate.output / sequences).max(1.0) / traffic.run_tokens.or(1.0)
+                    - age
             }
             // With nothing to go by, it is as likely to be before its midpoint as past it.
             (_, None) => age,

@@ -1,4 +1,4 @@
-//! Applies a configuration, and news of backends, without disturbing what is under way.
+//! Applies a configuration and changes of backends, without disturbing requests under way.
 
 use anteroom_config::{Config, Mode};
 
@@ -6,7 +6,7 @@ use super::Admission;
 use crate::account::{Key, Tenant};
 use crate::backend::Backend;
 use crate::pacing::Others;
-use crate::pool::{Pool, Rules};
+use crate::pool::{Pool, Settings};
 use crate::queue::Queue;
 use crate::{
     BackendId, EngineReport, Event, Health, KeyId, PoolId, Reason, Seconds, Sharing, Ticket, Totals,
@@ -24,15 +24,20 @@ impl Admission {
     /// Entries are matched by name. They keep their bucket levels, their running requests and
     /// what was learned of them, and waiters keep their order and their timeouts.
     pub fn configure(&mut self, now: Seconds, config: &Config) -> Ids {
-        let ids = self.requeue(now, |this| this.apply(now, config));
+        let ids = self.rebuild_queues(now, |this| this.apply(now, config));
         self.accounts.keys.sweep(|key| key.account.in_use());
         self.accounts.tenants.sweep(|tenant| tenant.account.in_use());
         self.pools.sweep(|pool| pool.running > 0);
         ids
     }
 
-    /// Makes a change that the queues' indexes depend on, with the waiters taken out meanwhile.
-    pub(super) fn requeue<T>(&mut self, now: Seconds, change: impl FnOnce(&mut Self) -> T) -> T {
+    /// Takes all waiters out of the queues, makes a change that the queues' indexes depend on, and
+    /// puts them back.
+    pub(super) fn rebuild_queues<T>(
+        &mut self,
+        now: Seconds,
+        change: impl FnOnce(&mut Self) -> T,
+    ) -> T {
         let slots = self.requests.iter().filter(|(_, request)| request.run.is_none());
         let mut waiters: Vec<Ticket> = slots.map(|(slot, _)| self.ticket(slot)).collect();
         waiters.sort();
@@ -47,7 +52,7 @@ impl Admission {
                 }
             }
         }
-        self.pump_all(now);
+        self.dispatch_all(now);
         result
     }
 
@@ -73,10 +78,10 @@ impl Admission {
                 .collect();
         }
         for (_, request) in &mut self.requests {
-            request.claim.class = new_index[request.claim.class];
-            request.claim.weight = self.accounts.tenants[request.claim.tenant].weight;
+            request.entry.class = new_index[request.entry.class];
+            request.entry.weight = self.accounts.tenants[request.entry.tenant].weight;
         }
-        self.accounts.share(now, self.sharing);
+        self.accounts.apply_limits(now, self.sharing);
         ids
     }
 
@@ -90,11 +95,8 @@ impl Admission {
             tenants[tenant].weight = entry.weight;
             *tenants[tenant].account.limits = entry.limits;
             let list_key = |key: &anteroom_config::Key| {
-                let create = || Key {
-                    tenant,
-                    account: Default::default(),
-                    usual_output: Default::default(),
-                };
+                let create =
+                    || Key { tenant, account: Default::default(), mean_output: Default::default() };
                 // No name holds a control character.
                 let id = keys.list(&format!("{}\n{}", entry.name, key.name), create);
                 *keys[id].account.limits = key.limits;
@@ -111,7 +113,7 @@ impl Admission {
             let id = self
                 .pools
                 .list(&entry.name, || Pool { name: entry.name.clone(), ..Pool::default() });
-            self.pools[id].rules = Rules::new(entry);
+            self.pools[id].settings = Settings::new(entry);
             id
         };
         config.pools.iter().map(list).collect()
@@ -119,7 +121,7 @@ impl Admission {
 
     pub(super) fn why_removed(&self, ticket: Ticket) -> Option<Reason> {
         let request = &self.requests[ticket.slot];
-        if !self.accounts.keys.is_listed(request.claim.key) {
+        if !self.accounts.keys.is_listed(request.entry.key) {
             return Some(Reason::KeyRemoved);
         }
         (!self.pools.is_listed(request.pool)).then_some(Reason::PoolRemoved)
@@ -129,8 +131,8 @@ impl Admission {
     /// new work and keeps what it runs.
     pub fn set_backends(&mut self, now: Seconds, id: PoolId, names: &[String]) -> Vec<BackendId> {
         let Some(pool) = self.pools.listed_mut(id) else { return Vec::new() };
-        // Only a backend that joins others can be spared a full load.
-        let ease_in = if pool.usable().next().is_some() { pool.rules.ease_in } else { 0.0 };
+        // Ease a new backend in only if others can carry the load meanwhile.
+        let ease_in = if pool.usable().next().is_some() { pool.settings.ease_in } else { 0.0 };
         let others = Others::mirrored(if let Sharing::Disconnected(gateways) = pool.sharing {
             gateways
         } else {
@@ -143,12 +145,12 @@ impl Admission {
             pool.backends.list(name, || Backend::new(name, now..now + ease_in, others))
         };
         let ids: Vec<BackendId> = names.iter().map(list).collect();
-        // One that returns while it still runs something is judged afresh.
+        // A backend that is listed again while it still runs requests starts as healthy.
         ids.iter()
             .filter(|id| !before.contains(id))
             .for_each(|&id| pool.backends[id].health = Health::Up);
         pool.backends.sweep(|backend| !backend.running.is_empty());
-        self.pump(now, id);
+        self.dispatch(now, id);
         ids
     }
 
@@ -172,7 +174,7 @@ impl Admission {
             self.pools.listed_mut(id).filter(|pool| pool.backends.is_listed(backend))
         {
             update(pool.backend_at(now, backend));
-            self.pump(now, id);
+            self.dispatch(now, id);
         }
     }
 }

@@ -40,14 +40,14 @@ impl Admission {
             pools.iter().enumerate().map(|(at, pool)| (pool.0, at)).collect();
         for (ticket, is_held) in self.waiters() {
             let request = &self.requests[ticket.slot];
-            let class = &mut pools[index[&request.pool]].1.classes[request.claim.class];
+            let class = &mut pools[index[&request.pool]].1.classes[request.entry.class];
             if is_held {
                 class.held += 1;
             } else {
                 class.queue_depth += 1;
                 class.waiting_tokens += request.estimate.prompt;
-                class.waiting_work += request.claim.cost;
-                class.waiting_retry_work += if request.is_retry { request.claim.cost } else { 0.0 };
+                class.waiting_work += request.entry.cost;
+                class.waiting_retry_work += if request.is_retry { request.entry.cost } else { 0.0 };
             }
         }
         pools.into_iter().map(|(_, signals)| signals).collect()
@@ -58,13 +58,13 @@ impl Admission {
         let (mut by_key, mut by_tenant) = (HashMap::default(), HashMap::default());
         let waiting = self.requests.iter().filter(|(_, request)| request.run.is_none());
         waiting.map(move |(slot, request)| {
-            let [key, tenant] = self.accounts.of(request.claim.key);
-            let key_room = by_key.entry(request.claim.key).or_insert(key.room());
-            let tenant_room = by_tenant.entry(request.claim.tenant).or_insert(tenant.room());
-            let is_held = *key_room == 0 || *tenant_room == 0;
+            let [key, tenant] = self.accounts.of(request.entry.key);
+            let key_slots = by_key.entry(request.entry.key).or_insert(key.free_slots());
+            let tenant_slots = by_tenant.entry(request.entry.tenant).or_insert(tenant.free_slots());
+            let is_held = *key_slots == 0 || *tenant_slots == 0;
             if !is_held {
-                *key_room -= 1;
-                *tenant_room -= 1;
+                *key_slots -= 1;
+                *tenant_slots -= 1;
             }
             (self.ticket(slot), is_held)
         })
@@ -79,7 +79,7 @@ impl Admission {
                 name: backend.name.clone(),
                 health: backend.health,
                 in_flight: backend.running.len() as u64,
-                concurrency_limit: pool.rules.cap.map(f64::from).or(learned),
+                concurrency_limit: pool.settings.cap.map(f64::from).or(learned),
                 capacity: pool.capacity_of(backend, &brief).filter(|_| backend.pacer.is_settled()),
                 step_time: pacer.map(|pacer| pacer.step_time()),
             }
@@ -94,11 +94,11 @@ impl Admission {
         let derived = measured.map(|(_, backend)| backend.pacer.objective(&brief)).reduce(f64::max);
         PoolSignals {
             name: pool.name.clone(),
-            ttft_objective: pool.rules.ttft,
+            ttft_objective: pool.settings.ttft,
             inter_token_objective: pool
-                .rules
+                .settings
                 .inter_token
-                .or(derived.filter(|_| pool.rules.cap.is_none())),
+                .or(derived.filter(|_| pool.settings.cap.is_none())),
             capacity: pool.settled_capacity(),
             classes: classes.collect(),
             backends: backends.collect(),

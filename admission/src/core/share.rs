@@ -1,20 +1,21 @@
-//! What this gateway tells the others, and what it makes of their news.
+//! Makes this gateway's summary, and applies those of the others.
 
 use super::Admission;
 use crate::pacing::Others;
 use crate::peers::divide;
-use crate::pool::{Pool, Standing};
+use crate::pool::{Pool, Share};
 use crate::{CapScope, KeyId, PoolSummary, Quota, Seconds, Sharing, Summary};
 
 /// Demand is averaged over this long, and prompt rates over this long.
 const DEMAND_MEMORY: Seconds = 4.0;
 const RATE_MEMORY: Seconds = 0.5;
-/// A queue asks to be worked off within this time, so a burst claims its share at once.
+/// Queued work counts as demand at the rate that would clear it in this time, so a burst gets its
+/// share at once.
 const BACKLOG_HORIZON: Seconds = 1.0;
 /// Tenants named in a pool's summary.
-const MOST_TENANTS: usize = 128;
-/// A gateway counts as pressed for this long after it refused for lack of capacity.
-const PRESSURE_LASTS: Seconds = 2.0;
+const MAX_TENANTS: usize = 128;
+/// A gateway counts as saturated for this long after it refused for lack of capacity.
+const SATURATION_LASTS: Seconds = 2.0;
 
 impl Admission {
     pub fn sharing(&self) -> Sharing {
@@ -26,15 +27,15 @@ impl Admission {
             return;
         }
         let is_joined = matches!(sharing, Sharing::Connected(_));
-        self.requeue(now, |this| {
-            this.accounts.share(now, sharing);
+        self.rebuild_queues(now, |this| {
+            this.accounts.apply_limits(now, sharing);
             for pool in this.pools.all_mut() {
                 pool.sharing = sharing;
                 if !is_joined {
                     let part = 1.0 / f64::from(sharing.gateways());
-                    pool.standing = Standing { work: part, ..Standing::default() };
+                    pool.share = Share { work: part, ..Share::default() };
                     for backend in pool.backends.all_mut() {
-                        backend.spare = None;
+                        backend.shared_slots = None;
                         backend.pacer.set_others(Others::mirrored(sharing.gateways()));
                     }
                 }
@@ -42,7 +43,7 @@ impl Admission {
         });
     }
 
-    /// Copies the shared buckets' levels, so that a fallback starts from where they stood.
+    /// Copies the shared buckets' levels, so that local limits start from them if Redis is lost.
     pub fn sync_buckets(&mut self, now: Seconds, key: KeyId, quotas: [Quota; 2]) {
         if self.accounts.keys.is_listed(key) {
             let gateways = f64::from(self.sharing.gateways());
@@ -54,20 +55,22 @@ impl Admission {
         }
     }
 
-    /// Says how many more requests a shared cap is known to have room for; `None` if that is
-    /// not known, and worth finding out by trying.
+    /// Sets how many slots are free under a shared cap. `None` means unknown: the next request
+    /// tries.
     pub fn set_free_slots(&mut self, now: Seconds, scope: CapScope, spare: Option<u32>) {
         let spare = spare.filter(|_| matches!(self.sharing, Sharing::Connected(_)));
         match scope {
             CapScope::Key(key) | CapScope::TenantOf(key) if self.accounts.keys.is_listed(key) => {
                 let level = usize::from(scope != CapScope::Key(key));
-                let claim = self.claim(key, "", 0.0, 0);
-                if self.change_accounts(now, &claim, |accounts| accounts[level].spare = spare) {
-                    self.pump_all(now);
+                let entry = self.queue_entry(key, "", 0.0, 0);
+                if self
+                    .change_accounts(now, &entry, |accounts| accounts[level].shared_slots = spare)
+                {
+                    self.dispatch_all(now);
                 }
             }
             CapScope::Backend(pool, id) => {
-                self.update_backend(now, pool, id, |backend| backend.spare = spare)
+                self.update_backend(now, pool, id, |backend| backend.shared_slots = spare)
             }
             _ => {}
         }
@@ -80,8 +83,8 @@ impl Admission {
         for (ticket, _) in self.waiters().filter(|(_, is_held)| !is_held) {
             let request = &self.requests[ticket.slot];
             *backlog
-                .entry((request.pool, request.claim.class, request.claim.tenant))
-                .or_default() += request.claim.cost;
+                .entry((request.pool, request.entry.class, request.entry.tenant))
+                .or_default() += request.entry.cost;
         }
         let ids: Vec<_> = self.pools.listed().map(|(id, _)| id).collect();
         let summarize = |id| {
@@ -101,7 +104,7 @@ impl Admission {
             let mut demand = Vec::new();
             for (class, tenant, asked) in flows {
                 let (tenant, name) = (&self.accounts.tenants[tenant], &self.classes[class].name);
-                match demand.len() < MOST_TENANTS {
+                match demand.len() < MAX_TENANTS {
                     true => demand.push((
                         name.clone(),
                         tenant.name.clone(),
@@ -124,14 +127,14 @@ impl Admission {
                 Some((backend.name.clone(), backend.pacer.summarize(elapsed, kept)?))
             });
             let (backends, typical) = (backends.collect(), pool.brief().typical);
-            let shed = |lane: &crate::queue::Lane| {
-                lane.drain.last_shed.is_some_and(|at| now - at < PRESSURE_LASTS)
+            let shed = |queue: &crate::queue::ClassQueue| {
+                queue.drain.last_shed.is_some_and(|at| now - at < SATURATION_LASTS)
             };
             PoolSummary {
                 name: pool.name.clone(),
                 capacity: pool.capacity().map(|capacity| capacity as f32),
                 prefill_part: (1.0 - 2.0 * typical.output / typical.cost()) as f32,
-                is_pressed: pool.queue.next().is_some() || pool.queue.lanes.iter().any(shed),
+                is_saturated: pool.queue.next().is_some() || pool.queue.classes.iter().any(shed),
                 backends,
                 demand,
             }
@@ -152,14 +155,13 @@ impl Admission {
             }
             let summaries: Vec<&PoolSummary> = summaries.flatten().collect();
             let division = divide(&self.classes, &summaries);
-            let is_contested = summaries[1..].iter().any(|summary| summary.is_pressed);
+            let is_contested = summaries[1..].iter().any(|summary| summary.is_saturated);
             let tenants = &self.accounts.tenants;
             let portions = division
                 .portions
                 .iter()
                 .filter_map(|(name, portion)| Some((tenants.find(name)?, *portion)));
-            pool.standing =
-                Standing { work: division.work, is_contested, portions: portions.collect() };
+            pool.share = Share { work: division.work, is_contested, portions: portions.collect() };
 
             let mut totals = foldhash::HashMap::<&str, [f64; 6]>::default();
             for (name, figures) in summaries[1..].iter().flat_map(|summary| &summary.backends) {
@@ -180,6 +182,6 @@ impl Admission {
                 ));
             }
         }
-        self.pump_all(now);
+        self.dispatch_all(now);
     }
 }

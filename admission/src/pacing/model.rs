@@ -100,7 +100,7 @@ impl CostModel {
         dot(self.prices, work.parts())
     }
 
-    /// Learns that `work` took `took`. A `weight` under 1 marks a less reliable measurement.
+    /// Learns that `work` took `took`. A `weight` under 1 checkpoints a less reliable measurement.
     pub fn learn(&mut self, now: Seconds, work: Work, took: Seconds, weight: f64) {
         let parts = work.parts().map(|part| part.max(0.0));
         if !(took > 0.0 && weight > 0.0 && dot(self.prices, parts) > 0.0) {

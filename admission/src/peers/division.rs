@@ -6,10 +6,10 @@ use anteroom_config::Class;
 
 use super::PoolSummary;
 
-/// A gateway that asks for nothing keeps this much of an equal share, to start from.
+/// The part of the capacity that is always divided equally, so that an idle gateway can start.
 const FLOOR: f64 = 0.03;
-/// A tenant's weight is never thinned further than this.
-const LEAST_PORTION: f64 = 0.02;
+/// The smallest fraction of its weight that a tenant has on one gateway.
+const MIN_PORTION: f64 = 0.02;
 
 /// One gateway's part.
 #[derive(Clone, Debug, PartialEq)]
@@ -103,12 +103,13 @@ pub(crate) fn divide(classes: &[Class], summaries: &[&PoolSummary]) -> Division 
         work: part(&|_| 1.0),
         prefill: part(&|summary| f64::from(summary.prefill_part).clamp(0.001, 1.0)),
         portions: spread
-            .map(|(tenant, (here, all))| (tenant.to_owned(), (here / all).max(LEAST_PORTION)))
+            .map(|(tenant, (here, all))| (tenant.to_owned(), (here / all).max(MIN_PORTION)))
             .collect(),
     }
 }
 
-/// Those that ask for less than their weight's worth get it all, and the others share the rest.
+/// Weighted max-min shares: flows that ask for less than their share get all of it, and the others
+/// divide the rest.
 fn max_min(mut flows: Vec<&Flow>, mut capacity: f64) -> impl Iterator<Item = (&Flow, f64)> {
     flows.sort_by(|a, b| (a.demand() / a.weight).total_cmp(&(b.demand() / b.weight)));
     let mut weight: f64 = flows.iter().map(|flow| flow.weight).sum();

@@ -10,15 +10,15 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::division::divide;
 
-/// How this gateway stands to the others.
+/// Whether this gateway shares its backends with others, and with how many in all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Sharing {
     #[default]
     Standalone,
-    /// One of so many, whose buckets and caps are enforced elsewhere.
+    /// One of this many. Redis enforces the buckets and caps.
     Connected(u32),
-    /// One of so many that cannot hear each other. It keeps to its share of every limit,
-    /// rounded up, and takes the others to be as busy as itself.
+    /// One of this many, without Redis. It keeps to its share of every limit, rounded up, and
+    /// assumes that the others are as busy as itself.
     Disconnected(u32),
 }
 
@@ -60,9 +60,10 @@ pub struct PoolSummary {
     /// The part of its work that is prefill.
     pub prefill_part: f32,
     /// Whether it has requests waiting or has just refused some.
-    pub is_pressed: bool,
-    /// Only those that it uses: by name, the sequences and tokens in flight, the same of those
-    /// decoding, and the fresh and cached prompt tokens sent a second.
+    #[serde(rename = "is_pressed")]
+    pub is_saturated: bool,
+    /// For each backend in use, by name: the sequences and context tokens in flight, the same two
+    /// for those that are decoding, and the fresh and cached prompt tokens sent per second.
     pub backends: Vec<(String, [f32; 6])>,
     /// Class, tenant, the tenant's weight, and the work a second that it asks for. Tenants
     /// beyond the largest are lumped together under the empty name.

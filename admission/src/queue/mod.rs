@@ -1,69 +1,70 @@
-//! A pool's waiting room: one lane per class, in strict priority except for minimum shares.
+//! A pool's queue: one per class, in strict priority except for minimum shares.
 
-mod drain;
-mod lane;
-mod returns;
+mod class;
+mod drain_rate;
+mod retries;
 
 use anteroom_config::Class;
 
-pub(crate) use self::lane::Lane;
-use crate::request::Claim;
+pub(crate) use self::class::ClassQueue;
+use crate::request::QueueEntry;
 use crate::{Seconds, Ticket};
 
 #[derive(Default)]
 pub(crate) struct Queue {
     /// Highest class first.
-    pub lanes: Vec<Lane>,
+    pub classes: Vec<ClassQueue>,
 }
 
 impl Queue {
     pub fn new(classes: &[Class]) -> Self {
-        Self { lanes: classes.iter().map(|class| Lane::new(class.min_share)).collect() }
+        Self { classes: classes.iter().map(|class| ClassQueue::new(class.min_share)).collect() }
     }
 
     /// The requests and bytes that wait.
     pub fn size(&self) -> (u64, u64) {
-        self.lanes.iter().fold((0, 0), |sum, lane| (sum.0 + lane.count, sum.1 + lane.bytes))
+        self.classes.iter().fold((0, 0), |sum, queue| (sum.0 + queue.count, sum.1 + queue.bytes))
     }
 
     /// The request to run next, among those that their own caps allow.
     pub fn next(&self) -> Option<Ticket> {
-        let owed = self.lanes.iter().filter(|lane| lane.owed > 0.0);
-        owed.chain(&self.lanes).find_map(Lane::next)
+        let owed = self.classes.iter().filter(|queue| queue.owed > 0.0);
+        owed.chain(&self.classes).find_map(ClassQueue::next)
     }
 
-    /// Accounts for a dispatch, after the request has left its lane.
-    pub fn served(&mut self, now: Seconds, claim: &Claim, waited: bool) {
-        for (class, lane) in self.lanes.iter_mut().enumerate() {
-            if class == claim.class {
-                lane.served(now, claim, waited);
-                // Service that a class wins by priority is not held against it for long.
-                lane.owed = (lane.owed + (lane.min_share - 1.0) * claim.cost).max(-claim.cost);
-            } else if lane.next().is_some() {
-                lane.owed += lane.min_share * claim.cost;
+    /// Accounts for a dispatch, after the request has left the queue.
+    pub fn served(&mut self, now: Seconds, entry: &QueueEntry, waited: bool) {
+        for (class, queue) in self.classes.iter_mut().enumerate() {
+            if class == entry.class {
+                queue.served(now, entry, waited);
+                // A class that is served beyond its minimum share goes at most one request into
+                // debt.
+                queue.owed = (queue.owed + (queue.min_share - 1.0) * entry.cost).max(-entry.cost);
+            } else if queue.next().is_some() {
+                queue.owed += queue.min_share * entry.cost;
             } else {
-                lane.owed = lane.owed.min(0.0);
+                queue.owed = queue.owed.min(0.0);
             }
         }
     }
 
-    /// Who must go if `claim` is to enter a full queue: the newest request of the heaviest
-    /// tenant in the lowest class. `None` if that is the newcomer itself.
-    pub fn victim(&self, claim: &Claim) -> Option<Ticket> {
-        let (class, lane) = self.lanes.iter().enumerate().rfind(|(_, lane)| lane.count > 0)?;
-        let (load, newest) = lane.heaviest()?;
+    /// The waiter to drop so that `entry` can join a full queue: the newest request of the tenant
+    /// with the most queued, in the lowest class. `None` if that is the newcomer itself.
+    pub fn victim(&self, entry: &QueueEntry) -> Option<Ticket> {
+        let (class, queue) = self.classes.iter().enumerate().rfind(|(_, queue)| queue.count > 0)?;
+        let (load, newest) = queue.heaviest()?;
         let displaces =
-            class > claim.class || (class == claim.class && lane.load_with(claim) < load);
+            class > entry.class || (class == entry.class && queue.load_with(entry) < load);
         displaces.then_some(newest)
     }
 
-    /// The work that would be dispatched before `claim`, if nothing else arrived.
-    pub fn work_ahead(&self, claim: &Claim) -> f64 {
-        let lane = &self.lanes[claim.class];
-        let own = lane.work_ahead(claim);
-        let higher: f64 = self.lanes[..claim.class].iter().map(Lane::ready_work).sum();
-        match lane.min_share > 0.0 {
-            true => (own + higher).min((own + claim.cost) / lane.min_share),
+    /// The work that would be dispatched before `entry`, if nothing else arrived.
+    pub fn work_ahead(&self, entry: &QueueEntry) -> f64 {
+        let queue = &self.classes[entry.class];
+        let own = queue.work_ahead(entry);
+        let higher: f64 = self.classes[..entry.class].iter().map(ClassQueue::ready_work).sum();
+        match queue.min_share > 0.0 {
+            true => (own + higher).min((own + entry.cost) / queue.min_share),
             false => own + higher,
         }
     }

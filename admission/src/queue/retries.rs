@@ -1,27 +1,28 @@
 //! Gives each refused request its own time to come back.
 //!
-//! SDKs add no jitter to a `Retry-After`, so one value for all would bring the herd back
-//! together. Each refusal books the next free stretch of the lane's future instead. A tenant
-//! with few bookings does not queue behind a flood: it books at its fair share of the rate.
+//! SDKs add no jitter to a `Retry-After`, so one value for all would bring every client back at
+//! once. Instead each refusal reserves the next free interval of the class's future capacity. A
+//! tenant with few reservations does not wait behind a flood: it gets its fair share of the rate.
 
 use crate::heap::Heap;
 use crate::{Refusal, Seconds};
 
 #[derive(Default)]
-pub(crate) struct Returns {
-    /// When everything booked would be through, first come first served.
+pub(crate) struct RetrySchedule {
+    /// When all reservations end, first come first served.
     booked_until: Seconds,
-    /// By flow: when its own bookings end, and its weight.
+    /// By flow: when its own reservations end, and its weight.
     flows: Vec<(Seconds, f64)>,
-    /// The flows whose bookings have not ended, and their total weight.
+    /// The flows with reservations outstanding, and their total weight.
     live: Heap<Seconds>,
     live_weight: f64,
-    /// Steps round the unit interval to spread what does not fit the horizon.
+    /// A low-discrepancy sequence in 0 to 1. It spreads waits that would exceed `LONGEST_OBEYED`.
     scatter: f64,
 }
 
-impl Returns {
-    /// The wait for a request that `takes` so long of the lane, which has room in `first`.
+impl RetrySchedule {
+    /// The `Retry-After` for a request that uses `takes` of the class's capacity and cannot start
+    /// sooner than `first` from now.
     pub fn book(
         &mut self,
         now: Seconds,
@@ -54,7 +55,7 @@ impl Returns {
         at - now
     }
 
-    /// Forgets bookings: the pool has run dry, so those who hold them are not coming.
+    /// Forgets all reservations. Called when the pool is idle, so their capacity is free again.
     pub fn clear(&mut self) {
         self.expire(f64::INFINITY);
         self.booked_until = 0.0;
@@ -70,22 +71,22 @@ impl Returns {
 
 #[cfg(test)]
 mod tests {
-    use super::Returns;
+    use super::RetrySchedule;
 
     #[test]
     fn a_flood_is_spread_out_and_does_not_delay_a_quiet_tenant() {
-        let mut returns = Returns::default();
-        let flood: Vec<f64> = (0..200).map(|_| returns.book(0.0, 0, 1.0, 2.0, 0.5)).collect();
+        let mut retries = RetrySchedule::default();
+        let flood: Vec<f64> = (0..200).map(|_| retries.book(0.0, 0, 1.0, 2.0, 0.5)).collect();
         assert_eq!(flood[..3], [2.0, 2.5, 3.0]);
         assert!(flood.iter().all(|&wait| wait <= 60.0));
         assert!(flood.windows(2).all(|pair| pair[0] != pair[1]));
-        assert_eq!(returns.book(0.0, 1, 1.0, 2.0, 0.5), 2.5);
+        assert_eq!(retries.book(0.0, 1, 1.0, 2.0, 0.5), 2.5);
     }
 
     #[test]
     fn many_tenants_refused_once_each_get_different_times() {
-        let mut returns = Returns::default();
-        let waits: Vec<f64> = (0..4).map(|flow| returns.book(0.0, flow, 1.0, 1.0, 0.5)).collect();
+        let mut retries = RetrySchedule::default();
+        let waits: Vec<f64> = (0..4).map(|flow| retries.book(0.0, flow, 1.0, 1.0, 0.5)).collect();
         assert_eq!(waits, [1.0, 1.5, 2.0, 2.5]);
     }
 }

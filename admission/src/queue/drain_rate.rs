@@ -1,4 +1,4 @@
-//! How fast a lane's queue moves.
+//! How fast a class's queue moves.
 
 use crate::Seconds;
 
@@ -7,19 +7,19 @@ const MEMORY: Seconds = 10.0;
 /// The pool's estimated capacity counts as this much measuring time.
 const PRIOR_WEIGHT: Seconds = 2.0;
 
-/// Work dispatched per second while the lane had waiters. Higher classes and other gateways
-/// slow it down, so it covers them without knowing of them.
+/// Work dispatched per second while the class had waiters. It is measured, so it includes the
+/// effect of higher classes and of other gateways.
 #[derive(Default)]
-pub(crate) struct Drain {
+pub(crate) struct DrainRate {
     work: f64,
     time: Seconds,
     updated: Seconds,
     backlogged: bool,
-    /// When the lane last turned a request away for lack of capacity.
+    /// When the class last turned a request away for lack of capacity.
     pub last_shed: Option<Seconds>,
 }
 
-impl Drain {
+impl DrainRate {
     pub fn set_backlogged(&mut self, now: Seconds, backlogged: bool) {
         if backlogged != self.backlogged {
             self.advance(now);
@@ -32,7 +32,7 @@ impl Drain {
         self.work += work;
     }
 
-    /// Work per second, leaning on `capacity` until enough is measured.
+    /// Work per second. It starts at `capacity` and moves to the measured rate.
     pub fn rate(&self, now: Seconds, capacity: f64) -> f64 {
         let (work, time) = self.faded(now);
         (work + capacity * PRIOR_WEIGHT) / (time + PRIOR_WEIGHT)
