@@ -4,40 +4,82 @@ use super::*;
 use crate::sim::{Setup, World};
 use crate::traffic::Kind;
 
-/// Short runs are noisier than the full ones, so their bounds are this much looser.
-const SLACK: f64 = 0.05;
+/// The findings that miss their target: the case, the measure, and the value measured. Each must
+/// be no worse than that value, and must leave this list once it meets its target.
+const KNOWN_MISSES: &[(&str, &str, f64)] = &[
+    ("generated documents at 0.6x", "of no gateway", 0.961),
+    ("generated code at 2x through 3 gateways", "of one gateway's goodput", 0.898),
+    ("generated documents at 2x through 3 gateways", "from max-min shares", 0.421),
+];
 
-/// Checks the first `count` findings of an experiment.
-fn guard(name: &str, count: usize) {
+fn assert_targets(experiment: Experiment) {
     let traces = [Kind::Chat, Kind::Code, Kind::Documents].map(|kind| kind.generate(1));
-    let suite = Suite { traces: &traces, effort: Effort::quick() };
-    let findings = EXPERIMENTS.iter().find(|experiment| experiment.0 == name).unwrap().1(&suite);
-    let eased = |finding: &Finding| match finding.target {
-        Target::AtLeast(bound) => finding.value >= bound * (1.0 - SLACK),
-        Target::AtMost(bound) => finding.value <= bound * (1.0 + SLACK),
-    };
-    assert!(
-        !findings.is_empty() && findings.iter().take(count).all(eased),
-        "\n{}",
-        crate::report::table(&rows(&findings))
-    );
-}
-
-macro_rules! guards {
-    ($($name:ident),*) => {$(
-        #[test]
-        fn $name() {
-            guard(&stringify!($name).replace('_', "-"), usize::MAX);
+    let findings = experiment(&Suite { traces: &traces, effort: Effort::quick() });
+    let is_as_expected = |finding: &Finding| {
+        let miss =
+            KNOWN_MISSES.iter().find(|miss| miss.0 == finding.case && miss.1 == finding.measure);
+        match (miss, finding.target) {
+            (None, _) => finding.is_met(),
+            (Some(miss), Target::AtLeast(target)) => (miss.2..target).contains(&finding.value),
+            (Some(miss), Target::AtMost(target)) => {
+                target < finding.value && finding.value <= miss.2
+            }
         }
-    )*};
+    };
+    assert!(!findings.is_empty());
+    let unexpected: Vec<Finding> =
+        findings.into_iter().filter(|finding| !is_as_expected(finding)).collect();
+    assert!(unexpected.is_empty(), "\n{}", crate::report::table(&rows(&unexpected)));
 }
 
-guards!(overload, in_turn, light, other_engines, unstreamed, flood, refusals, burst, prefixes);
-
-/// The other kinds of traffic miss a bound each, which the manual explains.
 #[test]
-fn replicas_on_conversations() {
-    guard("replicas", 2);
+fn under_overload_goodput_matches_the_best_cap_within_the_objectives() {
+    assert_targets(|suite| suite.overload());
+}
+
+#[test]
+fn when_the_traffic_changes_pacing_beats_every_cap() {
+    assert_targets(|suite| suite.in_turn());
+}
+
+#[test]
+fn light_traffic_is_served_as_well_as_with_no_gateway() {
+    assert_targets(|suite| suite.light());
+}
+
+#[test]
+fn pacing_adapts_to_faster_slower_and_mixed_engines() {
+    assert_targets(|suite| suite.other_engines());
+}
+
+#[test]
+fn unstreamed_traffic_is_paced_as_well_as_by_the_best_cap() {
+    assert_targets(|suite| suite.unstreamed());
+}
+
+#[test]
+fn a_flood_does_not_harm_a_light_tenant() {
+    assert_targets(|suite| suite.flood());
+}
+
+#[test]
+fn refusals_come_at_once_and_do_not_single_out_long_prompts() {
+    assert_targets(|suite| suite.refusals());
+}
+
+#[test]
+fn a_refused_burst_is_admitted_on_its_first_retry() {
+    assert_targets(|suite| suite.burst());
+}
+
+#[test]
+fn routing_by_prefix_comes_close_to_one_shared_cache() {
+    assert_targets(|suite| suite.prefixes());
+}
+
+#[test]
+fn three_gateways_match_one_in_goodput_and_fairness() {
+    assert_targets(|suite| suite.replicas());
 }
 
 #[test]
