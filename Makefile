@@ -4,7 +4,7 @@ JS := .rigs/js/node_modules/.bin
 RELEASE = anteroom-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(shell rustc --print host-tuple)
 
 .PHONY: demo test e2e lint audit fuzz soak release dist bench bench-peers bench-replicas bench-webhook goodput \
-	autoscaling generate build-tools
+	matrix autoscaling generate build-tools
 
 demo: build-tools
 	cargo run --locked -- demo
@@ -53,7 +53,8 @@ release: build-tools
 dist: release
 	rm -rf target/dist && mkdir -p target/dist/$(RELEASE)
 	cp -R target/release/anteroom README.md LICENSE docs deploy target/dist/$(RELEASE)
-	mkdir target/dist/$(RELEASE)/config
+	mkdir -p target/dist/$(RELEASE)/config target/dist/$(RELEASE)/loadtest
+	cp -R loadtest/engines target/dist/$(RELEASE)/loadtest
 	cp -R config/examples config/gateway.schema.json target/dist/$(RELEASE)/config
 	cd target/dist && tar -czf $(RELEASE).tar.gz $(RELEASE) && sha256sum $(RELEASE).tar.gz | tee SHA256SUMS
 
@@ -78,6 +79,11 @@ bench-webhook: build-tools
 # TRACES names trace files, for goodput three; without it the traffic is generated.
 goodput: build-tools
 	cargo run --locked --release -- simulate $(addprefix --trace ,$(TRACES)) --suite --plot target/goodput.svg
+
+# ENGINES names tables, shipped or files. SHAPES and SEEDS narrow the run; CELLS=1 prints every cell.
+matrix: build-tools
+	cargo run --locked --release -- simulate $(addprefix --engine ,$(ENGINES)) --matrix $(SHAPES) \
+		$(addprefix --seeds ,$(SEEDS)) $(if $(CELLS),--cells)
 
 autoscaling: build-tools
 	cargo run --locked --release -- simulate $(addprefix --trace ,$(TRACES)) --autoscale --plot target/autoscaling.svg

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use anteroom_config::{Host, Span};
 use anteroom_gateway::{Addresses, Launch};
-use anteroom_loadtest::engine::Profile;
+use anteroom_loadtest::engine::{EngineSpec, Profile};
 use anteroom_loadtest::http_load::{self, Caller, Target};
+use anteroom_loadtest::mock;
 use anteroom_loadtest::report::{Report, Run};
 use anteroom_loadtest::retry::Retry;
-use anteroom_loadtest::score::Yardstick;
+use anteroom_loadtest::score::Scorer;
 use anteroom_loadtest::traffic::{Client, Kind, Schedule, Timing};
 use serde_json::json;
 use tokio::net::TcpListener;
@@ -20,7 +21,7 @@ const ENGINES: usize = 2;
 const SLOWDOWN: f64 = 2.0;
 const ROUND: f64 = 60.0;
 /// Each tenant's class, its load as a part of capacity, and when in each round it sends.
-const CAST: [(&str, &str, f64, std::ops::Range<f64>); 3] = [
+const TENANTS: [(&str, &str, f64, std::ops::Range<f64>); 3] = [
     ("chat", "interactive", 0.25, 0.0..ROUND),
     ("search", "standard", 0.15, 0.0..ROUND),
     ("backfill", "batch", 3.0, 10.0..40.0),
@@ -44,19 +45,15 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<()> {
     crate::start_logging(tracing::Level::WARN);
     let runtime = tokio::runtime::Runtime::new()?;
-    let profile = Profile::H100_8B.slowed(SLOWDOWN);
+    let profile = EngineSpec::shipped()[0].profile()?.slowed(SLOWDOWN);
     let mut backends = Vec::new();
     for _ in 0..ENGINES {
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0"))?;
         backends.push(format!("http://{}", listener.local_addr()?));
-        runtime.spawn(anteroom_loadtest::mock::serve(
-            listener,
-            MODEL.to_owned(),
-            profile,
-            std::future::pending(),
-        ));
+        let options = mock::Options::new(MODEL, profile.clone());
+        runtime.spawn(mock::serve(listener, options, std::future::pending()));
     }
-    let roles = CAST.iter().map(|role| (role.0, role.1)).chain([("you", "interactive")]);
+    let roles = TENANTS.iter().map(|role| (role.0, role.1)).chain([("you", "interactive")]);
     let (keys, tenants): (Vec<_>, Vec<_>) = roles
         .map(|(name, class)| {
             let (key, digest) = crate::key::generate();
@@ -93,7 +90,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 }
 
 async fn play(addresses: Addresses, keys: Vec<String>, profile: Profile) -> anyhow::Result<()> {
-    let (url, key) = (format!("http://{}", addresses.listen), &keys[CAST.len()]);
+    let (url, key) = (format!("http://{}", addresses.listen), &keys[TENANTS.len()]);
     let admin = addresses.admin.map(|address| format!("http://{address}")).unwrap_or_default();
     crate::say(format!(
         "Anteroom stands in front of {ENGINES} simulated engines. Each minute, from second 10 to 40, a batch\n\
@@ -112,30 +109,31 @@ async fn play(addresses: Addresses, keys: Vec<String>, profile: Profile) -> anyh
         streamed: true,
         retry: Retry::default(),
         timeout: Duration::from_secs(120),
+        window: 0.0..ROUND,
     });
     let trace = Kind::Chat.generate(1);
     let capacity = trace.capacity(&profile) * ENGINES as f64;
-    let clients = CAST.map(|(name, class, ..)| Client {
+    let clients = TENANTS.map(|(name, class, ..)| Client {
         class: Some(class.to_owned()),
         ..Client::new(name, 1.0)
     });
-    let yardstick =
-        Yardstick { ttft: 3.0, inter_token: 0.05, profile, engines: ENGINES, window: 0.0..ROUND };
+    let scorer =
+        Scorer { ttft: 3.0, inter_token: 0.05, profile, servers: ENGINES, window: 0.0..ROUND };
     for round in 1.. {
-        let schedule = CAST.into_iter().enumerate().fold(
+        let schedule = TENANTS.into_iter().enumerate().fold(
             Schedule::new(round),
             |schedule, (client, (_, _, load, when))| {
-                let shares: [f64; CAST.len()] =
+                let shares: [f64; TENANTS.len()] =
                     std::array::from_fn(|other| u8::from(other == client).into());
                 schedule.add(&trace, Timing::Poisson(load * capacity), when, &shares)
             },
         );
-        let (planned, target, clients, yardstick) =
-            (schedule.build(), target.clone(), clients.clone(), yardstick.clone());
+        let (planned, target, clients, scorer) =
+            (schedule.build(), target.clone(), clients.clone(), scorer.clone());
         tokio::spawn(async move {
             let records = http_load::replay(target, &planned, |_| {}).await;
-            let run = Run::new(format!("minute {round}"), &yardstick, &clients, &planned, &records);
-            crate::say(Report::new(String::new(), true, &yardstick, vec![run]).table() + "\n")
+            let run = Run::new(format!("minute {round}"), &scorer, &clients, &planned, &records);
+            crate::say(Report::new(String::new(), true, &scorer, vec![run]).table() + "\n")
         });
         tokio::time::sleep(Duration::from_secs_f64(ROUND)).await;
     }

@@ -5,7 +5,7 @@ use anteroom_loadtest::http_load::{self, Caller, Target};
 use anteroom_loadtest::traffic::Client;
 use anyhow::Context;
 
-use crate::replay::{Replay, Stage};
+use crate::replay::{Replay, RunContext};
 
 /// Replay traffic against any OpenAI-style URL, open-loop, for 60s unless told otherwise
 #[derive(clap::Args)]
@@ -31,6 +31,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let replay = &args.replay;
+    let (profile, window) = (replay.engine.profile()?, replay.window(Span::from_secs(60))?);
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let clients = if replay.tenant.is_empty() {
         vec![Client::new("all", 1.0)]
@@ -53,13 +54,14 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
             .block_on(callers[0].first_model(&http))
             .context("cannot learn the server's model; check --url, or give --model")?,
     };
-    let stage = Stage {
+    let context = RunContext {
         subject: format!("Measured over HTTP against {model} at {}", args.url),
         simulated: false,
         clients: &clients,
-        engines: replay.engines.unwrap_or(1) as usize,
+        profile,
+        servers: replay.engines.unwrap_or(1) as usize,
         objectives: Objectives::default(),
-        default_duration: Span::from_secs(60),
+        window: window.clone(),
     };
     let target = Arc::new(Target {
         http,
@@ -68,8 +70,9 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         streamed: !replay.no_stream,
         retry: replay.retry(),
         timeout: args.timeout.0,
+        window,
     });
-    replay.run(stage, |planned, bar| {
+    replay.run(context, |planned, bar| {
         runtime.block_on(http_load::replay(target.clone(), planned, |request| {
             bar.set_position(request.at as u64)
         }))

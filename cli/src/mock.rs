@@ -1,6 +1,8 @@
 use std::net::SocketAddr;
 
-use anteroom_loadtest::engine::Profile;
+use anteroom_config::Span;
+use anteroom_loadtest::engine::EngineFlags;
+use anteroom_loadtest::mock::{self, Options};
 use anyhow::Context;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -14,18 +16,29 @@ pub struct Args {
     /// The name that it serves
     #[arg(long, default_value = "mock")]
     model: String,
+    /// When asked to continue a message, answer from the beginning instead
+    #[arg(long)]
+    ignore_prefill: bool,
+    /// After SIGTERM, how long requests may go on before they end with finish_reason "abort"
+    #[arg(long, value_name = "TIME", default_value = "0s")]
+    shutdown_timeout: Span,
     #[command(flatten)]
-    profile: Profile,
+    engine: EngineFlags,
 }
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: Args) -> anyhow::Result<()> {
     crate::start_logging(tracing::Level::INFO);
+    let options = Options {
+        ignore_prefill: args.ignore_prefill,
+        shutdown_timeout: args.shutdown_timeout.0,
+        ..Options::new(&args.model, args.engine.profile()?)
+    };
     let mut terminate = signal(SignalKind::terminate())?;
     let listener = TcpListener::bind(args.listen)
         .await
         .with_context(|| format!("cannot listen on {}", args.listen))?;
     tracing::info!(listen = %listener.local_addr()?, model = args.model, "ready");
     let stop = async move { _ = terminate.recv().await };
-    Ok(anteroom_loadtest::mock::serve(listener, args.model, args.profile, stop).await?)
+    Ok(mock::serve(listener, options, stop).await?)
 }

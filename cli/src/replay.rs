@@ -1,12 +1,13 @@
 //! The flags and the steps that `load` and `simulate` share.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use anteroom_config::{Objectives, Span};
-use anteroom_loadtest::engine::{Profile, positive};
+use anteroom_loadtest::engine::{EngineFlags, Profile, positive};
 use anteroom_loadtest::report::{Report, Run};
 use anteroom_loadtest::retry::Retry;
-use anteroom_loadtest::score::{Record, Yardstick};
+use anteroom_loadtest::score::{Record, Scorer};
 use anteroom_loadtest::traffic::{Client, Kind, MAX_REQUESTS, Planned, Schedule, Timing, Trace};
 use anyhow::{Context, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -58,21 +59,23 @@ pub struct Replay {
     /// Also write a self-contained HTML report with plots
     #[arg(long, value_name = "FILE", help_heading = "Report")]
     html: Option<PathBuf>,
-    /// How many engines serve the traffic [default: the pool's backends, or 1]
+    /// How many backends serve the traffic [default: the pool's backends, or 1]
     #[arg(long, value_parser = 1..=1000, help_heading = "Simulated engine")]
     pub engines: Option<i64>,
     #[command(flatten)]
-    pub profile: Profile,
+    pub engine: EngineFlags,
 }
 
-/// What a command brings to its runs.
-pub struct Stage<'a> {
+/// What `load` or `simulate` adds to the shared flags.
+pub struct RunContext<'a> {
     pub subject: String,
     pub simulated: bool,
     pub clients: &'a [Client],
-    pub engines: usize,
+    pub profile: Profile,
+    pub servers: usize,
     pub objectives: Objectives,
-    pub default_duration: Span,
+    /// The measured seconds, from [`Replay::window`].
+    pub window: Range<f64>,
 }
 
 pub fn progress_bar(length: u64, message: String) -> ProgressBar {
@@ -97,6 +100,13 @@ impl Replay {
         }
     }
 
+    /// From the end of the warm-up to the end of the run.
+    pub fn window(&self, default_duration: Span) -> anyhow::Result<Range<f64>> {
+        let window = self.warm_up.seconds()..self.duration.unwrap_or(default_duration).seconds();
+        ensure!(!window.is_empty(), "--duration must be longer than --warm-up");
+        Ok(window)
+    }
+
     pub fn traces(&self) -> anyhow::Result<Vec<Trace>> {
         match self.trace.as_slice() {
             [] => Ok(vec![self.generate.generate(self.seed)]),
@@ -104,24 +114,23 @@ impl Replay {
         }
     }
 
-    /// Makes each run with `play`, which is given a bar to move to the run's seconds.
+    /// Makes each run with `play`, which moves the progress bar as the run's seconds pass.
     pub fn run(
         &self,
-        stage: Stage,
+        context: RunContext,
         mut play: impl FnMut(&[Planned], &ProgressBar) -> Vec<Record>,
     ) -> anyhow::Result<()> {
         let traces = self.traces()?;
-        let duration = self.duration.unwrap_or(stage.default_duration).seconds();
-        ensure!(self.warm_up.seconds() < duration, "--duration must be longer than --warm-up");
-        let objectives = self.objectives(stage.objectives);
-        let yardstick = Yardstick {
+        let duration = context.window.end;
+        let objectives = self.objectives(context.objectives);
+        let scorer = Scorer {
             ttft: objectives.ttft.unwrap_or_default().seconds(),
             inter_token: objectives.inter_token.unwrap_or_default().seconds(),
-            profile: self.profile,
-            engines: stage.engines,
-            window: self.warm_up.seconds()..duration,
+            profile: context.profile,
+            servers: context.servers,
+            window: context.window,
         };
-        let shares: Vec<f64> = stage.clients.iter().map(|client| client.share).collect();
+        let shares: Vec<f64> = context.clients.iter().map(|client| client.share).collect();
         let (levels, unit) = match (&self.load[..], &self.rate[..], &self.speedup[..]) {
             ([], [], []) => (&[1.0][..], "x recorded speed"),
             ([], [], levels) => (levels, "x recorded speed"),
@@ -136,7 +145,7 @@ impl Replay {
                 traces.iter().zip(0..).fold(Schedule::new(seed), |schedule, (trace, index)| {
                     let timing = match (self.load.is_empty(), self.rate.is_empty()) {
                         (false, _) => Timing::Poisson(
-                            level * trace.capacity(&self.profile) * stage.engines as f64,
+                            level * trace.capacity(&scorer.profile) * scorer.servers as f64,
                         ),
                         (_, false) => Timing::Poisson(level),
                         _ => Timing::Recorded(level),
@@ -156,11 +165,16 @@ impl Replay {
             let bar = progress_bar(duration as u64, label.clone());
             let records = play(&planned, &bar);
             bar.finish_and_clear();
-            runs.push(Run::new(label, &yardstick, stage.clients, &planned, &records));
+            runs.push(Run::new(label, &scorer, context.clients, &planned, &records));
         }
         let names: Vec<&str> = traces.iter().map(|trace| trace.name.as_str()).collect();
-        let subject = format!("{}; {duration} s of {}.", stage.subject, names.join(", then "));
-        self.publish(&Report::new(subject, stage.simulated, &yardstick, runs))
+        let subject = format!(
+            "{}; {duration} s of {}.\nEngine: {}.",
+            context.subject,
+            names.join(", then "),
+            scorer.profile
+        );
+        self.publish(&Report::new(subject, context.simulated, &scorer, runs))
     }
 
     fn publish(&self, report: &Report) -> anyhow::Result<()> {

@@ -1,15 +1,19 @@
 use std::path::{Path, PathBuf};
 
 use anteroom_config::{Config, Objectives, Span};
+use anteroom_loadtest::engine::EngineSpec;
+use anteroom_loadtest::matrix::{self, Cell, CellResult, Shape};
+use anteroom_loadtest::real_run::RealRun;
 use anteroom_loadtest::report;
 use anteroom_loadtest::scaling::Study;
-use anteroom_loadtest::sim::{self, Setup, World};
+use anteroom_loadtest::sim::{self, Setup, Simulation};
 use anteroom_loadtest::suite::{self, EXPERIMENTS, Effort, Suite};
 use anteroom_loadtest::traffic::Kind;
 use anyhow::{Context, anyhow};
+use clap::ValueEnum;
 use serde_json::json;
 
-use crate::replay::{Replay, Stage, progress_bar};
+use crate::replay::{Replay, RunContext, progress_bar};
 
 /// Replay traffic through the real admission code and simulated engines in virtual time, for 10m
 /// unless told otherwise
@@ -30,6 +34,23 @@ pub struct Args {
     /// Send straight to the engines
     #[arg(long, conflicts_with = "cap")]
     no_gateway: bool,
+    /// In place of pacing, use a plain AIMD limiter that follows the pool's objectives
+    #[arg(long, conflicts_with_all = ["cap", "no_gateway"])]
+    aimd: bool,
+    /// Replay a recorded run of a real engine with no gateway, and compare the latencies. The
+    /// CSV's columns are arrival_s, prompt_tokens, output_tokens, ttft_ms and e2e_ms
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["study", "matrix", "trace", "timing", "config", "cap", "aimd", "json", "html"])]
+    real_run: Option<PathBuf>,
+    /// Compare pacing with no gateway, the best fixed cap and AIMD: on each --engine [default: the
+    /// shipped ones], under all shapes of traffic and server or those named
+    #[arg(long, value_name = "SHAPE", num_args = 0.., value_delimiter = ',', conflicts_with_all = ["study", "trace", "timing", "config", "cap", "aimd", "json", "html"])]
+    matrix: Option<Vec<Shape>>,
+    /// With --matrix, each figure is the median of this many runs
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..=100), requires = "matrix")]
+    seeds: u64,
+    /// With --matrix, also print every cell
+    #[arg(long, requires = "matrix")]
+    cells: bool,
     /// Run the experiments that pacing is judged by, all or those named. It takes three traces
     /// (conversation, code, shared prefixes) or generates them, and ignores other flags
     #[arg(long, group = "study", value_name = "NAME", num_args = 0.., value_delimiter = ',', value_parser = EXPERIMENTS.map(|experiment| experiment.0))]
@@ -52,13 +73,25 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    if let Some(names) = &args.suite {
-        return run_suite(args, names);
-    }
-    if args.autoscale {
-        return run_autoscaling(args);
-    }
     let replay = &args.replay;
+    if let Some(names) = &args.suite {
+        run_suite(args, names)
+    } else if args.autoscale {
+        run_autoscaling(args)
+    } else if let Some(shapes) = &args.matrix {
+        run_matrix(args, shapes)
+    } else if let Some(path) = &args.real_run {
+        let (profile, servers) = (replay.engine.profile()?, replay.engines.unwrap_or(1) as usize);
+        let table = RealRun::read(path)?.compare(profile.clone(), servers)?;
+        crate::say(format!("Engine: {profile}.\n\n{table}"))
+    } else {
+        run_traffic(args)
+    }
+}
+
+fn run_traffic(args: &Args) -> anyhow::Result<()> {
+    let replay = &args.replay;
+    let (profile, window) = (replay.engine.profile()?, replay.window(Span::from_secs(600))?);
     let mut config = configuration(args)?;
     let pool = args
         .pool
@@ -68,40 +101,47 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let entry = &mut config.pools[pool];
     entry.max_concurrency_per_backend = args.cap.or(entry.max_concurrency_per_backend);
     let engines = replay.engines.map_or(entry.backends.len().max(1), |engines| engines as usize);
-    let objectives = entry.objectives;
+    let objectives = replay.objectives(entry.objectives);
+    if args.aimd {
+        entry.objectives = objectives;
+    }
     let gateway = match entry.max_concurrency_per_backend {
         _ if args.no_gateway => "no gateway".to_owned(),
+        _ if args.aimd => "an AIMD limiter".to_owned(),
         Some(cap) => format!("a fixed cap of {cap}"),
         None => "pacing".to_owned(),
     };
-    let clients = sim::settle_clients(replay.tenant.clone(), &config)?;
+    let clients = sim::resolve_clients(replay.tenant.clone(), &config)?;
     let setup = Setup {
         pool,
         streamed: !replay.no_stream,
         retry: replay.retry(),
+        aimd: args.aimd,
+        window: window.clone(),
         ..Setup::new(
             (!args.no_gateway).then_some(config),
-            vec![replay.profile; engines],
+            vec![profile.clone(); engines],
             clients.clone(),
             replay.seed,
         )
     };
     let subject = format!("Simulated: {gateway}, engines: {engines}");
-    let stage = Stage {
+    let context = RunContext {
         subject,
         simulated: true,
         clients: &clients,
-        engines,
+        profile,
+        servers: engines,
         objectives,
-        default_duration: Span::from_secs(600),
+        window,
     };
-    replay.run(stage, |planned, bar| {
-        let mut world = World::new(&setup, planned);
+    replay.run(context, |planned, bar| {
+        let mut simulation = Simulation::new(&setup, planned);
         for second in 1..=bar.length().unwrap_or(0) {
-            world.run_until(second as f64);
+            simulation.run_until(second as f64);
             bar.set_position(second);
         }
-        world.finish()
+        simulation.finish()
     })
 }
 
@@ -149,6 +189,27 @@ fn run_suite(args: &Args, names: &[String]) -> anyhow::Result<()> {
     bar.finish_and_clear();
     crate::say(report::table(&suite::rows(&findings)))?;
     write_plot(args, || suite.plot())
+}
+
+fn run_matrix(args: &Args, shapes: &[Shape]) -> anyhow::Result<()> {
+    let profiles = args.replay.engine.profiles(&EngineSpec::shipped())?;
+    let shapes = if shapes.is_empty() { Shape::value_variants() } else { shapes };
+    let bar = progress_bar((profiles.len() * shapes.len()) as u64, String::new());
+    let mut results = Vec::new();
+    for profile in &profiles {
+        for &shape in shapes {
+            bar.set_message(format!("{}, {}", profile.name, shape.name()));
+            let cell = Cell::new(profile, shape, args.seeds);
+            results.push(CellResult::new(&cell, cell.baselines()));
+            bar.inc(1);
+        }
+    }
+    bar.finish_and_clear();
+    let cells = if args.cells { matrix::cells(&results) + "\n\n" } else { String::new() };
+    crate::say(format!(
+        "Goodput with pacing on simulated engines, at 0.8 and 2 times what each serves alone.\n\n{cells}{}",
+        matrix::summary(&results)
+    ))
 }
 
 fn run_autoscaling(args: &Args) -> anyhow::Result<()> {

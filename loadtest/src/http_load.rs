@@ -1,6 +1,7 @@
 //! Replays traffic against an OpenAI-style server, open-loop: each request starts at its
 //! scheduled time whatever became of the others.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,17 +14,12 @@ use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
+use crate::WORDS;
 use crate::retry::Retry;
-use crate::score::{Fate, Record};
+use crate::score::{Outcome, Record};
 use crate::traffic::{BLOCK_TOKENS, Planned};
 
-/// Each is four bytes, and one token under common tokenizers.
-const WORDS: [&str; 32] = [
-    " the", " and", " for", " are", " but", " not", " you", " all", " any", " can", " had", " her",
-    " was", " one", " our", " out", " day", " get", " has", " him", " his", " how", " man", " new",
-    " now", " old", " see", " two", " way", " who", " its", " use",
-];
-/// Requests under way at once. Further ones are counted as failed, not delayed.
+/// The most requests under way at once. Further ones are counted as failed, not delayed.
 const MAX_OPEN: usize = 50_000;
 
 /// Where one client sends, and as whom.
@@ -43,6 +39,8 @@ pub struct Target {
     pub retry: Retry,
     /// How long one request may take, retries included.
     pub timeout: Duration,
+    /// The measured part of a run.
+    pub window: Range<Seconds>,
 }
 
 pub fn http_client() -> anyhow::Result<reqwest::Client> {
@@ -84,8 +82,10 @@ pub async fn replay(
     sent: impl Fn(&Planned),
 ) -> Vec<Record> {
     let start = Instant::now();
-    let too_many =
-        Record { fate: Fate::Failed("too many open requests".to_owned()), ..Record::default() };
+    let too_many = Record {
+        outcome: Outcome::Failed("too many open requests".to_owned()),
+        ..Record::default()
+    };
     let (mut records, mut tasks) = (vec![too_many; planned.len()], JoinSet::new());
     for (index, request) in planned.iter().enumerate() {
         tokio::time::sleep_until(start + Duration::from_secs_f64(request.at)).await;
@@ -110,19 +110,26 @@ pub async fn replay(
     records
 }
 
-fn prompt_text(planned: &Planned) -> String {
-    let blocks = planned.chain().into_iter().flat_map(|hash| {
+/// The prompt's text, block by block.
+fn prompt_blocks(planned: &Planned) -> impl Iterator<Item = String> {
+    let starts = (0..planned.prompt).step_by(BLOCK_TOKENS as usize);
+    planned.chain().into_iter().zip(starts).map(|(hash, start)| {
         let mut random = SmallRng::seed_from_u64(hash);
-        (0..BLOCK_TOKENS).filter_map(move |_| WORDS.choose(&mut random).copied())
-    });
-    blocks.take(planned.prompt as usize).collect()
+        let tokens = BLOCK_TOKENS.min(planned.prompt - start);
+        (0..tokens).filter_map(|_| WORDS.choose(&mut random).copied()).collect()
+    })
 }
 
 impl Target {
-    async fn run(&self, start: Instant, planned: &Planned, record: &mut Record) {
+    /// The request's path and body.
+    fn call(&self, planned: &Planned) -> (&'static str, Value) {
+        if planned.is_embedding() {
+            let input: Vec<String> = prompt_blocks(planned).collect();
+            return ("/v1/embeddings", json!({"model": self.model, "input": input}));
+        }
         let mut body = json!({
             "model": self.model,
-            "messages": [{"role": "user", "content": prompt_text(planned)}],
+            "messages": [{"role": "user", "content": prompt_blocks(planned).collect::<String>()}],
             "max_tokens": planned.output,
             "ignore_eos": true,
             "stream": self.streamed,
@@ -130,61 +137,78 @@ impl Target {
         if self.streamed {
             body["stream_options"] = json!({"include_usage": true});
         }
+        ("/v1/chat/completions", body)
+    }
+
+    async fn run(&self, start: Instant, planned: &Planned, record: &mut Record) {
+        let (path, body) = self.call(planned);
         loop {
             record.sent = start.elapsed().as_secs_f64();
-            let request = self.callers[planned.client].request(
-                &self.http,
-                reqwest::Method::POST,
-                "/v1/chat/completions",
-            );
+            let request =
+                self.callers[planned.client].request(&self.http, reqwest::Method::POST, path);
             let reply =
                 request.header("x-stainless-retry-count", record.retries).json(&body).send().await;
-            let (fate, should_retry, told) = match reply {
-                Ok(reply) if reply.status().is_success() => {
-                    (self.read(start, reply, record).await, false, None)
+            let (outcome, should_retry, told) = match reply {
+                Ok(reply) if !reply.status().is_success() => read_error(reply).await,
+                Ok(reply) if body["stream"] == true => {
+                    (self.read_stream(start, reply, record).await, false, None)
                 }
-                Ok(reply) => explain(reply).await,
-                Err(_) => (Fate::Failed("connection".to_owned()), true, None),
+                Ok(reply) => (read_whole(reply, record).await, false, None),
+                Err(_) => (Outcome::Failed("connection".to_owned()), true, None),
             };
             let Some(delay) = self.retry.delay(record.retries, should_retry, told, rand::random())
             else {
-                (record.fate, record.ended) = (fate, Some(start.elapsed().as_secs_f64()));
+                (record.outcome, record.ended) = (outcome, Some(start.elapsed().as_secs_f64()));
                 return;
             };
-            record.fate = fate;
+            record.outcome = outcome;
             tokio::time::sleep(Duration::from_secs_f64(delay)).await;
             record.retries += 1;
-            record.fate = Fate::Unfinished;
+            record.outcome = Outcome::Unfinished;
         }
     }
 
-    async fn read(&self, start: Instant, reply: reqwest::Response, record: &mut Record) -> Fate {
-        let broken = || Fate::Failed("broken reply".to_owned());
-        if !self.streamed {
-            return reply.json().await.map_or(broken(), |whole| {
-                count_usage(&whole, record);
-                Fate::Served
-            });
-        }
-        let mut events = reply.bytes_stream().eventsource();
+    async fn read_stream(
+        &self,
+        start: Instant,
+        reply: reqwest::Response,
+        record: &mut Record,
+    ) -> Outcome {
+        let (mut events, mut chunks) = (reply.bytes_stream().eventsource(), 0u32);
         while let Some(event) = events.next().await {
-            let Ok(event) = event else { return broken() };
+            let Ok(event) = event else { return Outcome::Failed("broken reply".to_owned()) };
             let Ok(chunk) = serde_json::from_str::<Value>(&event.data) else { continue };
+            let choice = &chunk["choices"][0];
             if !chunk["error"].is_null() {
-                return Fate::Failed("error event".to_owned());
+                return Outcome::Failed("error event".to_owned());
+            } else if choice["finish_reason"] == "abort" {
+                return Outcome::Failed("aborted".to_owned());
             }
-            let delta = &chunk["choices"][0]["delta"];
-            if ["content", "reasoning", "reasoning_content"]
-                .iter()
-                .any(|name| delta[name].as_str().is_some_and(|text| !text.is_empty()))
-            {
-                record.first_token.get_or_insert(start.elapsed().as_secs_f64());
-                record.tokens = record.tokens.saturating_add(1);
+            let has_text =
+                |name: &&str| choice["delta"][name].as_str().is_some_and(|text| !text.is_empty());
+            if ["content", "reasoning", "reasoning_content"].iter().any(has_text) {
+                chunks = chunks.saturating_add(1);
+                record.progress(start.elapsed().as_secs_f64(), chunks, &self.window);
             }
             count_usage(&chunk, record);
         }
-        Fate::Served
+        // Progress was counted in chunks, and the usage has now said how many tokens they held.
+        let tokens = |chunk: u32| {
+            (u64::from(chunk) * u64::from(record.tokens) / u64::from(chunks.max(1))) as u32
+        };
+        let Range { start: from, end: to } = record.tokens_in_window;
+        record.tokens_in_window = tokens(from)..tokens(to);
+        if chunks == 1 && record.tokens > 1 {
+            record.first_token = None;
+        }
+        Outcome::Served
     }
+}
+
+async fn read_whole(reply: reqwest::Response, record: &mut Record) -> Outcome {
+    let Ok(whole) = reply.json().await else { return Outcome::Failed("broken reply".to_owned()) };
+    count_usage(&whole, record);
+    Outcome::Served
 }
 
 fn count_usage(reply: &Value, record: &mut Record) {
@@ -193,8 +217,8 @@ fn count_usage(reply: &Value, record: &mut Record) {
     record.cached = count("/usage/prompt_tokens_details/cached_tokens").unwrap_or(record.cached);
 }
 
-/// An error reply's meaning, whether an SDK would retry it, and the wait that it asks for.
-async fn explain(reply: reqwest::Response) -> (Fate, bool, Option<Seconds>) {
+/// Returns an error reply's outcome, whether an SDK would retry it, and the wait that it asks for.
+async fn read_error(reply: reqwest::Response) -> (Outcome, bool, Option<Seconds>) {
     let status = reply.status().as_u16();
     let header = |name| reply.headers().get(name)?.to_str().ok();
     let number = |name| header(name)?.parse::<f64>().ok();
@@ -205,7 +229,10 @@ async fn explain(reply: reqwest::Response) -> (Fate, bool, Option<Seconds>) {
     let code = body["error"]["code"]
         .as_str()
         .map_or(status.to_string(), |code| code.chars().take(40).collect());
-    let fate =
-        if matches!(status, 408 | 429 | 503) { Fate::Refused(code) } else { Fate::Failed(code) };
-    (fate, should_retry, told)
+    let outcome = if matches!(status, 408 | 429 | 503) {
+        Outcome::Refused(code)
+    } else {
+        Outcome::Failed(code)
+    };
+    (outcome, should_retry, told)
 }

@@ -4,15 +4,15 @@ use anteroom_admission::{Refusal, Seconds};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Retry {
-    /// The official SDKs make 2.
+    /// The most retries. The official SDKs make 2.
     pub attempts: u32,
     /// Waits this long whatever the server says.
     pub constant: Option<Seconds>,
 }
 
 impl Retry {
-    /// The wait before trying again, as the SDKs choose it: the server's, with no jitter, if it
-    /// is at most a minute, or else a short backoff. `jitter` is uniform in 0 to 1.
+    /// The wait before trying again, as the SDKs choose it. That is the wait that the server
+    /// `told`, if it is at most a minute, or else a backoff. `jitter` is uniform in 0 to 1.
     pub fn delay(
         &self,
         retries: u32,

@@ -1,7 +1,7 @@
 //! What happened to each request, and the figures that follow from it.
 //!
-//! A request's *work* is the engine time that it takes with no cache and without the steps' base
-//! cost. *Goodput* is the work of the requests that met both objectives, per second and engine.
+//! A request's *work* is the least engine time that it can take. *Goodput* is the work done during
+//! the measured window, per second and engine, for requests that met both objectives.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,23 +12,41 @@ use serde::Serialize;
 use crate::engine::Profile;
 use crate::traffic::Planned;
 
+/// The most goodput there can be: no engine does more than a second of work in a second.
+pub const CEILING: f64 = 1.0;
 /// A refusal this soon was made on arrival, not after a wait.
 const AT_ONCE: Seconds = 0.05;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Record {
-    pub fate: Fate,
+    pub outcome: Outcome,
     pub retries: u32,
-    /// When its last attempt began; then when that got its first token, and when it ended.
+    /// When its last attempt began.
     pub sent: Seconds,
+    /// `None` also for a reply that was seen only whole.
     pub first_token: Option<Seconds>,
     pub ended: Option<Seconds>,
     pub tokens: u32,
+    /// Which of its tokens, counted from 0, came during the measured window.
+    pub tokens_in_window: Range<u32>,
     pub cached: u32,
 }
 
+impl Record {
+    /// Notes that `tokens` of the reply have come by `now`.
+    pub fn progress(&mut self, now: Seconds, tokens: u32, window: &Range<Seconds>) {
+        self.first_token.get_or_insert(now);
+        self.tokens = tokens;
+        if now < window.start {
+            self.tokens_in_window = tokens..tokens;
+        } else if now < window.end {
+            self.tokens_in_window.end = tokens;
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Fate {
+pub enum Outcome {
     /// Still waiting or running when the run ended.
     #[default]
     Unfinished,
@@ -38,40 +56,57 @@ pub enum Fate {
 }
 
 /// How a run is judged.
-#[derive(Clone, Debug)]
-pub struct Yardstick {
+#[derive(Clone)]
+pub struct Scorer {
     pub ttft: Seconds,
     pub inter_token: Seconds,
     /// Defines work.
     pub profile: Profile,
-    pub engines: usize,
-    /// Only requests scheduled in this time count.
+    pub servers: usize,
+    /// Goodput counts the work done in this time. Other figures count the requests scheduled in it.
     pub window: Range<Seconds>,
 }
 
 /// A request with its record.
 #[derive(Clone, Copy)]
-pub struct Case<'a> {
+pub struct Sample<'a> {
     pub planned: &'a Planned,
     pub record: &'a Record,
 }
 
-impl Case<'_> {
+/// Pairs each request with its record.
+pub fn samples<'a>(planned: &'a [Planned], records: &'a [Record]) -> Vec<Sample<'a>> {
+    planned.iter().zip(records).map(|(planned, record)| Sample { planned, record }).collect()
+}
+
+impl Sample<'_> {
     pub fn is_admitted(&self) -> bool {
-        matches!(self.record.fate, Fate::Served | Fate::Unfinished)
+        matches!(self.record.outcome, Outcome::Served | Outcome::Unfinished)
     }
 
-    /// From its scheduled start, so that retries and a slow client count. Where no first token
-    /// was seen, the whole reply stands in for it.
+    /// From its scheduled start, so that retries and a slow client count. For a reply that was
+    /// seen only whole, it is the time to the end.
     pub fn ttft(&self) -> Option<Seconds> {
         let first = self.record.first_token.or(self.record.ended).filter(|_| self.is_admitted());
         first.map(|first| first - self.planned.at)
     }
 
+    /// The mean time per token after the first.
     pub fn inter_token(&self) -> Option<Seconds> {
         let Record { first_token, ended, tokens, .. } = *self.record;
-        (self.record.fate == Fate::Served && tokens > 1)
-            .then_some((ended? - first_token?) / f64::from(tokens - 1))
+        let span = ended? - first_token?;
+        (self.record.outcome == Outcome::Served && tokens > 1).then(|| span / f64::from(tokens - 1))
+    }
+
+    /// Whether it was served within both objectives. A reply that was seen only whole is allowed
+    /// their time together.
+    pub fn meets(&self, ttft: Seconds, inter_token: Seconds) -> bool {
+        let Record { first_token, tokens, .. } = *self.record;
+        let unseen = if first_token.is_none() { tokens.saturating_sub(1) } else { 0 };
+        let unseen_time = if unseen > 0 { inter_token * f64::from(unseen) } else { 0.0 };
+        self.record.outcome == Outcome::Served
+            && self.ttft().is_some_and(|time| time <= ttft + unseen_time)
+            && self.inter_token().is_none_or(|gap| gap <= inter_token)
     }
 }
 
@@ -122,8 +157,8 @@ pub fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
     values
 }
 
-/// Given what tenants of equal weight offered and were served: the largest relative distance of
-/// any from its max-min share of all that was served.
+/// Takes the load that each of several tenants of equal weight offered and was served. Returns
+/// the largest relative distance of any from its max-min fair share of all that was served.
 pub fn unfairness(tenants: &[(f64, f64)]) -> f64 {
     let mut tenants = tenants.to_vec();
     tenants.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -137,58 +172,64 @@ pub fn unfairness(tenants: &[(f64, f64)]) -> f64 {
     distances.fold(0.0, f64::max)
 }
 
-impl Yardstick {
-    pub fn cases<'a>(&self, planned: &'a [Planned], records: &'a [Record]) -> Vec<Case<'a>> {
-        let all = planned.iter().zip(records).map(|(planned, record)| Case { planned, record });
-        all.filter(|case| self.window.contains(&case.planned.at)).collect()
+impl Scorer {
+    /// The samples that were scheduled in the window.
+    pub fn in_window<'a>(
+        &self,
+        samples: impl IntoIterator<Item = &'a Sample<'a>, IntoIter: Clone>,
+    ) -> impl Iterator<Item = &'a Sample<'a>> + Clone {
+        samples.into_iter().filter(|sample| self.window.contains(&sample.planned.at))
     }
 
-    /// No engine can do more within `inter_token`, except through its prefix cache.
-    pub fn ceiling(&self) -> f64 {
-        (1.0 - self.profile.base() / self.inter_token).max(0.0)
-    }
-
-    pub fn is_met(&self, case: &Case) -> bool {
-        // A reply that was seen only whole is allowed both objectives' time together.
-        let unseen = if case.record.first_token.is_none() {
-            case.record.tokens.saturating_sub(1)
-        } else {
-            0
+    /// The part of a served request's work that was done during the window. Work whose time is
+    /// not known counts as done at the last moment that it could have been.
+    fn work_in_window(&self, &Sample { planned, record }: &Sample) -> Seconds {
+        let overlap = |end: Seconds, length: Seconds| {
+            (end.min(self.window.end) - (end - length).max(self.window.start)).max(0.0)
         };
-        case.record.fate == Fate::Served
-            && case
-                .ttft()
-                .is_some_and(|ttft| ttft <= self.ttft + self.inter_token * f64::from(unseen))
-            && case.inter_token().is_none_or(|gap| gap <= self.inter_token)
+        let prefill = planned.prefill_work(&self.profile);
+        let decode = |tokens| self.profile.decode_work(planned.prompt, tokens);
+        if let Some(first_token) = record.first_token {
+            let is_prefilled = first_token < self.window.end;
+            let prefill = if is_prefilled { overlap(first_token, prefill) } else { 0.0 };
+            return prefill + decode(record.tokens_in_window.clone());
+        }
+        let lone_step = self.profile.step_times.decode_time(1.0, planned.prompt.into());
+        let least_time = prefill + lone_step * f64::from(record.tokens.max(1));
+        let part = overlap(record.ended.unwrap_or_default(), least_time) / least_time;
+        part * (prefill + decode(0..record.tokens))
     }
 
-    pub fn summarize<'a>(&self, cases: impl Iterator<Item = &'a Case<'a>> + Clone) -> Summary {
-        let capacity = (self.window.end - self.window.start) * self.engines as f64;
-        let mut summary = Summary::default();
+    /// `samples` should include the requests that were scheduled before the window.
+    pub fn summarize<'a>(&self, samples: impl Iterator<Item = &'a Sample<'a>> + Clone) -> Summary {
+        let engines = self.servers * self.profile.engines();
+        let capacity = (self.window.end - self.window.start) * engines as f64;
+        let is_met = |sample: &Sample| sample.meets(self.ttft, self.inter_token);
+        let met = samples.clone().filter(|sample| is_met(sample));
+        let goodput = met.fold(0.0, |sum, sample| sum + self.work_in_window(sample)) / capacity;
+        let samples = self.in_window(samples);
+        let mut summary = Summary { goodput, ..Summary::default() };
         let (mut at_once, mut cached, mut prompt) = (0.0, 0.0, 0.0);
-        for case @ Case { planned, record } in cases.clone() {
-            let work = self.profile.work(planned.prompt, planned.output) / capacity;
+        for sample @ Sample { planned, record } in samples.clone() {
+            let work = planned.work(&self.profile) / capacity;
             summary.requests += 1;
             summary.offered_load += work;
-            summary.admitted += usize::from(case.is_admitted());
-            if self.is_met(case) {
-                summary.met_objectives += 1;
-                summary.goodput += work;
-            }
-            match &record.fate {
-                Fate::Served => {
+            summary.admitted += usize::from(sample.is_admitted());
+            summary.met_objectives += usize::from(is_met(sample));
+            match &record.outcome {
+                Outcome::Served => {
                     summary.served_load += work;
                     cached += f64::from(record.cached);
                     prompt += f64::from(planned.prompt);
                 }
-                Fate::Refused(code) => {
+                Outcome::Refused(code) => {
                     *summary.refused.entry(code.clone()).or_default() += 1;
                     at_once += f64::from(u8::from(
                         record.ended.is_some_and(|ended| ended - record.sent <= AT_ONCE),
                     ));
                 }
-                Fate::Failed(why) => *summary.failed.entry(why.clone()).or_default() += 1,
-                Fate::Unfinished => {}
+                Outcome::Failed(why) => *summary.failed.entry(why.clone()).or_default() += 1,
+                Outcome::Unfinished => {}
             }
         }
         let refused: usize = summary.refused.values().sum();
@@ -197,8 +238,8 @@ impl Yardstick {
         };
         Summary {
             refused_at_once: (refused > 0).then(|| at_once / refused as f64),
-            ttft: percentiles(sorted(cases.clone().filter_map(Case::ttft))),
-            inter_token: percentiles(sorted(cases.filter_map(Case::inter_token))),
+            ttft: percentiles(sorted(samples.clone().filter_map(Sample::ttft))),
+            inter_token: percentiles(sorted(samples.filter_map(Sample::inter_token))),
             cache_hit_rate: cached / f64::max(prompt, 1.0),
             ..summary
         }

@@ -11,7 +11,7 @@ const AUTOSCALER: &str = "/apis/anteroom.dev/v1alpha1/namespaces/team-a/inferenc
 const DEPLOYMENT: &str = "/apis/apps/v1/namespaces/team-a/deployments/llama";
 const PODS: &str = "/api/v1/namespaces/team-a/pods";
 /// Slow enough that twice what 8 of them can do is light work.
-const ENGINE: &str = "--model llama-3.1-8b --step-ms 60 --prefill-us 6000";
+const ENGINE: &str = "--model llama-3.1-8b --step-ms 60 --prefill-us 6000 --shutdown-timeout 10m";
 /// Objectives and queue timeouts are three times the usual, so that a busy host's stalls are
 /// small beside them.
 const TTFT: &str = "9s";

@@ -1,4 +1,4 @@
-//! The KV cache: reference-counted blocks, and freed ones that stay hittable until reused.
+//! The KV cache: reference-counted blocks, and freed ones that stay cached until they are reused.
 
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 pub struct Blocks {
     total: usize,
-    /// Free blocks that hold nothing worth keeping. They are reused first.
+    /// Free blocks that are not in the prefix cache. They are reused first.
     blank: usize,
     hashed: HashMap<u64, Block>,
     /// The hashed blocks that nobody holds, least recently freed first.
@@ -49,7 +49,7 @@ impl Blocks {
         }
     }
 
-    /// Holds a cached block.
+    /// Takes a reference to a cached block.
     pub fn share(&mut self, hash: u64) {
         if let Some(block) = self.hashed.get_mut(&hash) {
             if block.holders == 0 {
@@ -59,7 +59,8 @@ impl Blocks {
         }
     }
 
-    /// Names an allocated block that has become full. If a twin exists, that one is shared.
+    /// Puts a block that has become full in the prefix cache. If the cache already has that
+    /// hash, the cached block is shared and this one is freed.
     pub fn publish(&mut self, hash: u64) {
         if let Entry::Vacant(place) = self.hashed.entry(hash) {
             place.insert(Block { holders: 1, freed_at: 0 });
@@ -69,7 +70,7 @@ impl Blocks {
         }
     }
 
-    /// Lets go of a sequence's blocks, its last first, so that its beginning survives longest.
+    /// Frees a sequence's blocks from last to first, so that its beginning stays cached longest.
     pub fn release(&mut self, hashes: impl DoubleEndedIterator<Item = u64>, unhashed: usize) {
         self.blank += unhashed;
         for hash in hashes.rev() {

@@ -2,9 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::engine::Token;
-
-const WORDS: [&str; 8] = [" This", " text", " is", " from", " a", " mock", " engine", "."];
+use super::choice::{Choice, Finish, Stops};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Api {
@@ -16,23 +14,32 @@ pub enum Api {
     Rerank,
 }
 
+impl Api {
+    pub fn generates(self) -> bool {
+        !matches!(self, Self::Embeddings | Self::Rerank)
+    }
+}
+
 /// One reply, built up token by token.
 pub struct Reply {
     pub api: Api,
     pub id: String,
     pub model: String,
     pub created: i64,
+    /// Whether a stream ends with its usage, and whether every chunk has it.
     pub include_usage: bool,
-    /// Whether the request's limit, and not the model, ends each sequence.
-    pub is_limited: bool,
+    pub continuous_usage: bool,
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
-    /// Tokens so far, by sequence.
-    pub lengths: Vec<u32>,
+    pub choices: Vec<Choice>,
+    /// By choice: whether its opening events have been streamed.
+    pub is_open: Vec<bool>,
+    pub stops: Stops,
 }
 
-fn word(number: u32) -> &'static str {
-    WORDS[(number as usize - 1) % WORDS.len()]
+/// The stop string that ended the choice.
+fn matched_stop(choice: &Choice) -> Option<&str> {
+    if let Some(Finish::Stop(stop)) = &choice.finish { Some(stop) } else { None }
 }
 
 fn data(value: &Value) -> String {
@@ -47,7 +54,7 @@ fn named(name: &str, mut value: Value) -> String {
 impl Reply {
     fn usage(&self) -> Value {
         let (prompt, cached) = (self.prompt_tokens, self.cached_tokens);
-        let output: u64 = self.lengths.iter().copied().map(u64::from).sum();
+        let output: u64 = self.choices.iter().map(|choice| u64::from(choice.tokens)).sum();
         match self.api {
             Api::Chat | Api::Completions => json!({
                 "prompt_tokens": prompt, "total_tokens": prompt + output, "completion_tokens": output,
@@ -66,13 +73,27 @@ impl Reply {
         }
     }
 
-    fn stop_reason(&self) -> &'static str {
-        match (self.api, self.is_limited) {
-            (Api::Messages, true) => "max_tokens",
-            (Api::Messages, false) => "end_turn",
-            (_, true) => "length",
-            (_, false) => "stop",
+    fn finish_reason(&self, choice: &Choice) -> Option<&'static str> {
+        Some(match (self.api, choice.finish.as_ref()?) {
+            (Api::Messages, Finish::Natural) => "end_turn",
+            (Api::Messages, Finish::Stop(_)) => "stop_sequence",
+            (Api::Messages, Finish::Length) => "max_tokens",
+            (Api::Messages, Finish::Abort) => return None,
+            (_, Finish::Natural | Finish::Stop(_)) => "stop",
+            (_, Finish::Length) => "length",
+            (_, Finish::Abort) => "abort",
+        })
+    }
+
+    /// An entry of `choices`, with its text under `field`.
+    fn choice(&self, index: usize, field: &str, text: Value) -> Value {
+        let choice = &self.choices[index];
+        let mut entry =
+            json!({"index": index, field: text, "finish_reason": self.finish_reason(choice)});
+        if choice.finish.is_some() {
+            entry["stop_reason"] = matched_stop(choice).into();
         }
+        entry
     }
 
     fn envelope(&self, object: &str, choices: Value) -> Value {
@@ -82,25 +103,32 @@ impl Reply {
 
     /// The whole reply as it stands.
     pub fn whole(&self) -> Value {
-        let texts = self.lengths.iter().map(|&length| (1..=length).map(word).collect::<String>());
-        let each = |item: &dyn Fn(usize, String) -> Value| {
-            texts.clone().enumerate().map(|(i, text)| item(i, text)).collect::<Value>()
+        let each = |item: &dyn Fn(usize, &str) -> Value| {
+            let texts = self.choices.iter().map(|choice| choice.text.as_str());
+            texts.enumerate().map(|(index, text)| item(index, text)).collect::<Value>()
         };
-        let (id, model, reason) = (&self.id, &self.model, self.stop_reason());
+        let (id, model, first) = (&self.id, &self.model, &self.choices[0]);
+        let status = if first.finish == Some(Finish::Abort) { "cancelled" } else { "completed" };
         let mut whole = match self.api {
-            Api::Chat => self.envelope("chat.completion", each(&|index, text| {
-                json!({"index": index, "message": {"role": "assistant", "content": text}, "finish_reason": reason})
-            })),
-            Api::Completions => self.envelope("", each(&|index, text| json!({"index": index, "text": text, "finish_reason": reason}))),
+            Api::Chat => self.envelope(
+                "chat.completion",
+                each(&|index, text| {
+                    self.choice(index, "message", json!({"role": "assistant", "content": text}))
+                }),
+            ),
+            Api::Completions => {
+                self.envelope("", each(&|index, text| self.choice(index, "text", text.into())))
+            }
             Api::Responses => json!({
-                "id": id, "object": "response", "created_at": self.created, "model": model, "status": "completed",
+                "id": id, "object": "response", "created_at": self.created, "model": model, "status": status,
                 "output": each(&|_, text| json!({
                     "id": "msg_0", "type": "message", "role": "assistant", "status": "completed",
                     "content": [{"type": "output_text", "text": text, "annotations": []}],
                 })),
             }),
             Api::Messages => json!({
-                "id": id, "type": "message", "role": "assistant", "model": model, "stop_reason": reason,
+                "id": id, "type": "message", "role": "assistant", "model": model,
+                "stop_reason": self.finish_reason(first), "stop_sequence": matched_stop(first),
                 "content": each(&|_, text| json!({"type": "text", "text": text})),
             }),
             Api::Embeddings => json!({
@@ -116,46 +144,53 @@ impl Reply {
         whole
     }
 
-    /// The events for a token of sequence `index`, which has been counted.
-    pub fn events(&self, index: usize, token: Token) -> String {
-        let (text, is_first) = (word(token.number), token.number == 1);
-        let reason = token.is_last.then(|| self.stop_reason());
-        let chunk = |choice| data(&self.envelope("chat.completion.chunk", json!([choice])));
-        let opening = |events: &dyn Fn() -> String| if is_first { events() } else { String::new() };
+    fn chunk(&self, choice: Value) -> String {
+        let mut chunk = self.envelope("chat.completion.chunk", json!([choice]));
+        if self.continuous_usage {
+            chunk["usage"] = self.usage();
+        }
+        data(&chunk)
+    }
+
+    /// The events that come before a choice's first text.
+    fn opening(&self, index: usize) -> String {
         let empty = |field: &str| {
             let mut whole = self.whole();
             whole[field] = json!([]);
             whole
         };
         match self.api {
-            Api::Chat => {
-                let delta = |delta, reason: Option<&str>| {
-                    chunk(json!({"index": index, "delta": delta, "finish_reason": reason}))
-                };
-                opening(&|| delta(json!({"role": "assistant", "content": ""}), None))
-                    + &delta(json!({"content": text}), reason)
-            }
-            Api::Responses => {
-                let at = json!({"item_id": "msg_0", "output_index": 0, "content_index": 0, "delta": text});
-                opening(&|| named("response.created", json!({"response": empty("output")})))
-                    + &named("response.output_text.delta", at)
-            }
+            Api::Chat => self.chunk(
+                json!({"index": index, "delta": {"role": "assistant", "content": ""}, "finish_reason": null}),
+            ),
+            Api::Responses => named("response.created", json!({"response": empty("output")})),
             Api::Messages => {
-                let start = || {
-                    named("message_start", json!({"message": empty("content")}))
-                        + &named(
-                            "content_block_start",
-                            json!({"index": 0, "content_block": {"type": "text", "text": ""}}),
-                        )
-                };
-                opening(&start)
-                    + &named(
-                        "content_block_delta",
-                        json!({"index": 0, "delta": {"type": "text_delta", "text": text}}),
-                    )
+                let block = json!({"index": 0, "content_block": {"type": "text", "text": ""}});
+                named("message_start", json!({"message": empty("content")}))
+                    + &named("content_block_start", block)
             }
-            _ => chunk(json!({"index": index, "text": text, "finish_reason": reason})),
+            _ => String::new(),
         }
+    }
+
+    /// The events for the text of a choice that has not been streamed yet.
+    pub fn events(&mut self, index: usize) -> String {
+        let text = self.choices[index].take_unsent(&self.stops);
+        let was_open = std::mem::replace(&mut self.is_open[index], true);
+        let opening = if was_open { String::new() } else { self.opening(index) };
+        let delta = match self.api {
+            Api::Chat => self.chunk(self.choice(index, "delta", json!({"content": text}))),
+            Api::Responses => named(
+                "response.output_text.delta",
+                json!({"item_id": "msg_0", "output_index": 0, "content_index": 0, "delta": text}),
+            ),
+            Api::Messages => named(
+                "content_block_delta",
+                json!({"index": 0, "delta": {"type": "text_delta", "text": text}}),
+            ),
+            _ => self.chunk(self.choice(index, "text", text.into())),
+        };
+        opening + &delta
     }
 
     /// The events that follow the last token.
@@ -163,11 +198,10 @@ impl Reply {
         match self.api {
             Api::Responses => named("response.completed", json!({"response": self.whole()})),
             Api::Messages => {
+                let first = &self.choices[0];
+                let delta = json!({"stop_reason": self.finish_reason(first), "stop_sequence": matched_stop(first)});
                 named("content_block_stop", json!({"index": 0}))
-                    + &named(
-                        "message_delta",
-                        json!({"delta": {"stop_reason": self.stop_reason()}, "usage": self.usage()}),
-                    )
+                    + &named("message_delta", json!({"delta": delta, "usage": self.usage()}))
                     + &named("message_stop", json!({}))
             }
             _ => {

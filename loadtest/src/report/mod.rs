@@ -7,11 +7,12 @@ use html_escape::encode_text;
 use serde::Serialize;
 
 use self::plot::Series;
-use crate::score::{Case, Record, Summary, Yardstick, quantile, sorted};
+use crate::score::{CEILING, Record, Sample, Scorer, Summary, quantile, samples, sorted};
 use crate::traffic::{Client, Planned};
 
-/// Points on a curve, and tenants in a plot.
+/// Points on a curve.
 const POINTS: usize = 200;
+/// The most tenants that a table or a plot shows.
 const MOST_TENANTS: usize = 20;
 
 #[derive(Serialize)]
@@ -47,18 +48,19 @@ pub struct Tenant {
 impl Run {
     pub fn new(
         label: String,
-        yardstick: &Yardstick,
+        scorer: &Scorer,
         clients: &[Client],
         planned: &[Planned],
         records: &[Record],
     ) -> Self {
-        let cases = yardstick.cases(planned, records);
+        let samples = samples(planned, records);
         let tenants = clients.iter().enumerate().map(|(index, client)| Tenant {
             name: client.label(),
-            summary: yardstick.summarize(cases.iter().filter(|case| case.planned.client == index)),
+            summary: scorer
+                .summarize(samples.iter().filter(|sample| sample.planned.client == index)),
         });
         let fractions = (0..=POINTS).map(|point| point as f64 / POINTS as f64);
-        let ttfts = sorted(cases.iter().filter_map(Case::ttft));
+        let ttfts = sorted(scorer.in_window(&samples).filter_map(Sample::ttft));
         let starts = sorted(records.iter().map(|record| record.sent));
         let stops = sorted(records.iter().filter_map(|record| record.first_token.or(record.ended)));
         let waiting = |at: Seconds| {
@@ -66,7 +68,7 @@ impl Run {
         };
         Self {
             label,
-            summary: yardstick.summarize(cases.iter()),
+            summary: scorer.summarize(samples.iter()),
             tenants: tenants.collect(),
             ttft_curve: fractions
                 .clone()
@@ -74,7 +76,7 @@ impl Run {
                 .map(|part| (quantile(&ttfts, part), part))
                 .collect(),
             waiting: fractions
-                .map(|part| part * yardstick.window.end)
+                .map(|part| part * scorer.window.end)
                 .map(|at| (at, waiting(at) as f64))
                 .collect(),
         }
@@ -96,16 +98,9 @@ pub fn percent(fraction: f64) -> String {
 }
 
 impl Report {
-    pub fn new(subject: String, simulated: bool, yardstick: &Yardstick, runs: Vec<Run>) -> Self {
-        let (ttft_objective, inter_token_objective) = (yardstick.ttft, yardstick.inter_token);
-        Self {
-            subject,
-            simulated,
-            ttft_objective,
-            inter_token_objective,
-            ceiling: yardstick.ceiling(),
-            runs,
-        }
+    pub fn new(subject: String, simulated: bool, scorer: &Scorer, runs: Vec<Run>) -> Self {
+        let (ttft_objective, inter_token_objective) = (scorer.ttft, scorer.inter_token);
+        Self { subject, simulated, ttft_objective, inter_token_objective, ceiling: CEILING, runs }
     }
 
     fn rows(&self) -> Vec<Vec<String>> {
@@ -153,11 +148,11 @@ impl Report {
 
     fn legend(&self) -> String {
         format!(
-            "Offered load and goodput are seconds of the simulated engine's work, per second and engine. Goodput counts \
-             requests with a first token in {} s and {} ms a token; its ceiling without a prefix cache is {:.2}.",
+            "Offered load and goodput are seconds of the simulated engine's work, per second and engine, so goodput's \
+             ceiling is {}. It counts requests with a first token in {} s and {} ms a token.",
+            self.ceiling,
             self.ttft_objective,
             self.inter_token_objective * 1000.0,
-            self.ceiling,
         )
     }
 

@@ -1,4 +1,4 @@
-//! Line and bar plots as SVG that needs nothing from outside.
+//! Line and bar plots as self-contained SVG.
 
 use html_escape::encode_text;
 
@@ -18,7 +18,8 @@ pub struct Series {
     pub points: Vec<(f64, f64)>,
 }
 
-/// A round step that cuts `0..=most` into at most six, and the end of the axis.
+/// Returns a round distance between ticks that cuts `0..=most` into at most six parts, and the
+/// end of the axis.
 fn axis(most: f64) -> (f64, f64) {
     let most = if most > 0.0 && most.is_finite() { most } else { 1.0 };
     let unit = 10f64.powf((most / 6.0).log10().floor());

@@ -9,12 +9,13 @@ const TOLERANCE: f64 = 0.1;
 const SCALE_DOWN_WINDOW: Seconds = 300.0;
 
 pub struct Hpa {
-    advice: VecDeque<(Seconds, u32)>,
+    /// The replica counts recommended during the scale-down window, with their times.
+    recommendations: VecDeque<(Seconds, u32)>,
 }
 
 impl Hpa {
     pub fn new(replicas: u32) -> Self {
-        Self { advice: [(0.0, replicas)].into() }
+        Self { recommendations: [(0.0, replicas)].into() }
     }
 
     /// For a metric of pods, given as the sum over those that are ready of value over target.
@@ -28,12 +29,14 @@ impl Hpa {
     /// For an external metric with an `AverageValue` target, given as value over target.
     pub fn by_total(&mut self, now: Seconds, replicas: u32, load: f64) -> u32 {
         let is_near = (load / f64::from(replicas) - 1.0).abs() <= TOLERANCE;
-        let advice = if is_near { replicas } else { load.ceil() as u32 };
-        self.advice.retain(|(at, _)| now - at < SCALE_DOWN_WINDOW);
-        self.advice.push_back((now, advice));
-        match advice > replicas {
-            true => advice.min((2 * replicas).max(replicas + 4)),
-            false => self.advice.iter().map(|advice| advice.1).max().unwrap_or(0).min(replicas),
+        let recommendation = if is_near { replicas } else { load.ceil() as u32 };
+        self.recommendations.retain(|(at, _)| now - at < SCALE_DOWN_WINDOW);
+        self.recommendations.push_back((now, recommendation));
+        match recommendation > replicas {
+            true => recommendation.min((2 * replicas).max(replicas + 4)),
+            false => {
+                self.recommendations.iter().map(|past| past.1).max().unwrap_or(0).min(replicas)
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ mod scenario;
 use anteroom_admission::Seconds;
 use rayon::prelude::*;
 
-use self::fleet::{Outcome, Policy};
+use self::fleet::{Policy, RunResult};
 use self::scenario::Scenario;
 use crate::report::plot::{self, Series};
 use crate::report::table;
@@ -25,7 +25,7 @@ pub struct Study {
 
 pub struct Results<'a> {
     /// The outcomes are in the order of the policies.
-    cases: Vec<(&'a Scenario, Vec<Outcome>)>,
+    cases: Vec<(&'a Scenario, Vec<RunResult>)>,
 }
 
 impl Study {
@@ -58,8 +58,9 @@ impl Study {
     }
 }
 
-/// For each kind of HPA, its cheapest run that matches Anteroom's attainment, or else its best.
-fn rivals(outcomes: &[Outcome]) -> impl Iterator<Item = &Outcome> {
+/// For each kind of HPA, the cheapest run that matches Anteroom's attainment. If none does, the
+/// run with the highest attainment.
+fn best_hpas(outcomes: &[RunResult]) -> impl Iterator<Item = &RunResult> {
     [Policy::GpuUse(0.0), Policy::QueueDepth(0.0)].into_iter().filter_map(move |kind| {
         let kind = std::mem::discriminant(&kind);
         let runs = outcomes.iter().filter(|run| std::mem::discriminant(&run.policy) == kind);
@@ -72,12 +73,12 @@ fn rivals(outcomes: &[Outcome]) -> impl Iterator<Item = &Outcome> {
 impl Results<'_> {
     /// The comparison, then every run.
     pub fn tables(&self) -> String {
-        let percent = |run: &Outcome| format!("{:.2}%", run.attainment * 100.0);
+        let percent = |run: &RunResult| format!("{:.2}%", run.attainment * 100.0);
         let header =
             ["Traffic", "Policy", "Met the objectives", "GPU-hours", "Of the fixed fleet's"];
         let mut summary = vec![header.map(str::to_owned).to_vec()];
         for (scenario, outcomes) in &self.cases {
-            summary.extend(outcomes[..2].iter().chain(rivals(outcomes)).map(|run| {
+            summary.extend(outcomes[..2].iter().chain(best_hpas(outcomes)).map(|run| {
                 let part = run.gpu_hours / outcomes[1].gpu_hours;
                 let (hours, part) =
                     (format!("{:.2}", run.gpu_hours), format!("{:.0}%", part * 100.0));
@@ -105,7 +106,7 @@ impl Results<'_> {
         };
         let mut lines = Vec::new();
         if let Some((ramp, outcomes)) = self.cases.last() {
-            lines.extend(outcomes[..1].iter().chain(rivals(outcomes)).map(|run| {
+            lines.extend(outcomes[..1].iter().chain(best_hpas(outcomes)).map(|run| {
                 series(run.policy.to_string(), &mut run.replicas.iter().copied().map(f64::from))
             }));
             lines.push(series("Needed".to_owned(), &mut ramp.need.iter().copied()));

@@ -4,8 +4,8 @@ use anteroom_admission::Seconds;
 use anyhow::ensure;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
+use crate::suite::engine;
 use crate::suite::trial::Trial;
-use crate::suite::{ENGINE, Effort};
 use crate::traffic::{MAX_REQUESTS, Planned, Row, Schedule, Timing, Trace};
 
 /// The replicas that the busiest minute needs.
@@ -24,20 +24,23 @@ pub struct Scenario {
     pub need: Vec<f64>,
 }
 
-/// The work a second that one replica does within the objectives, when it has more than enough.
+/// The work a second that one replica does within the objectives, when it is overloaded.
 fn capacity(trace: &Trace) -> f64 {
-    let effort = Effort { seeds: 1, ..Effort::quick() };
-    Trial::steady(trace, vec![ENGINE], 2.0, 30.0..330.0).goodput(&effort)
+    Trial::steady(trace, vec![engine()], 2.0, 30.0..330.0).goodput(1)
 }
 
+/// For the minute that begins at each second, the replicas that its requests need.
 fn need(
     requests: impl Iterator<Item = (Seconds, u32, u32)>,
     length: Seconds,
     capacity: f64,
 ) -> Vec<f64> {
     let mut work = vec![0.0; (length.ceil() as usize).max(MINUTE)];
+    let engine = engine();
     for (at, prompt, output) in requests {
-        work.get_mut(at as usize).into_iter().for_each(|sum| *sum += ENGINE.work(prompt, output));
+        if let Some(sum) = work.get_mut(at as usize) {
+            *sum += engine.prefill_work(prompt, 0) + engine.decode_work(prompt, 0..output);
+        }
     }
     work.windows(MINUTE)
         .map(|minute| minute.iter().sum::<f64>() / MINUTE as f64 / capacity)
@@ -50,8 +53,8 @@ impl Scenario {
         Self { name, length, need: need(requests, length, capacity), planned }
     }
 
-    /// The trace at its own timing, with each request repeated within the second after it as
-    /// often as makes the busiest minute need [`PEAK`] replicas.
+    /// The trace at its own timing, scaled up until its busiest minute needs [`PEAK`] replicas.
+    /// Each request's copies come within a second of it.
     pub fn recorded(trace: &Trace) -> anyhow::Result<Self> {
         let (length, capacity) = ((trace.span() + 1.0).ceil().min(LONGEST), capacity(trace));
         let rows = trace.rows.iter().filter(|row| row.at < length);
@@ -79,7 +82,7 @@ impl Scenario {
     /// all of it, and falls back, in `each_way` each.
     pub fn ramp(trace: &Trace, each_way: Seconds) -> Self {
         let capacity = capacity(trace);
-        let top = f64::from(PEAK) * capacity * trace.capacity(&ENGINE);
+        let top = f64::from(PEAK) * capacity * trace.capacity(&engine());
         let steps =
             (0..(2.0 * each_way / RAMP_STEP) as u32).map(|step| f64::from(step) * RAMP_STEP);
         let schedule = steps.fold(Schedule::new(1), |schedule, at| {

@@ -6,17 +6,20 @@ use std::path::Path;
 use anteroom_admission::{
     Admission, Arrival, BackendId, KeyId, Payment, PoolId, Prefix, Seconds, Shape, Ticket, Verdict,
 };
-use anteroom_config::{Config, Host, Source};
+use anteroom_config::{Config, Host, Source, Span};
 use anyhow::{Context, ensure};
 use foldhash::HashMap;
 
 use super::Setup;
+use super::aimd::Aimd;
+use crate::engine::Server;
+use crate::score::Sample;
 use crate::stable_hash;
 use crate::traffic::{BLOCK_TOKENS, Client, Planned};
 
-/// Not the figure that admission starts from, so that it has to calibrate. Prompts that share
-/// nothing also vary by a fifth either way.
-const BYTES_PER_TOKEN: f64 = 3.6;
+/// It differs from the figure that admission starts from, so that admission has to calibrate.
+/// Prompts that share no prefix also vary by up to a fifth either way.
+pub const BYTES_PER_TOKEN: f64 = 3.6;
 
 /// Reads a configuration for simulation, where its secrets are not needed.
 pub fn config_from(text: &str, path: &Path) -> anyhow::Result<Config> {
@@ -33,8 +36,8 @@ pub fn config_from(text: &str, path: &Path) -> anyhow::Result<Config> {
     Ok(anteroom_config::parse(text, path, &AnySecret)?)
 }
 
-/// The clients that were asked for, checked against the configuration; or one for each tenant.
-pub fn settle_clients(asked: Vec<Client>, config: &Config) -> anyhow::Result<Vec<Client>> {
+/// Checks the `asked` clients against the configuration. With none, makes one for each tenant.
+pub fn resolve_clients(asked: Vec<Client>, config: &Config) -> anyhow::Result<Vec<Client>> {
     let with_keys = || config.tenants.iter().filter(|tenant| !tenant.keys.is_empty());
     for client in &asked {
         let known = with_keys().any(|tenant| tenant.name == client.tenant);
@@ -57,17 +60,20 @@ pub fn settle_clients(asked: Vec<Client>, config: &Config) -> anyhow::Result<Vec
 pub struct Gateway {
     pub admission: Admission,
     pub pool: PoolId,
-    /// The engine behind each backend.
-    pub engines: Vec<(BackendId, usize)>,
-    /// The request behind each ticket.
-    pub requests: HashMap<Ticket, usize>,
-    pub reads_metrics: bool,
+    /// Each backend, with the index of its server.
+    pub backends: Vec<(BackendId, usize)>,
+    /// The request behind each waiting ticket.
+    pub waiting: HashMap<Ticket, usize>,
+    reads_metrics: bool,
+    /// The limiter, and the configuration through which it sets the cap.
+    aimd: Option<(Aimd, Config)>,
+    pool_index: usize,
     /// By client: its tenant's first key, and its class.
     callers: Vec<(KeyId, String)>,
 }
 
 impl Gateway {
-    /// The clients must have passed [`settle_clients`].
+    /// The clients must have passed [`resolve_clients`].
     pub fn new(config: &Config, setup: &Setup) -> Self {
         let mut admission = Admission::default();
         let ids = admission.configure(0.0, config);
@@ -89,16 +95,39 @@ impl Gateway {
             callers: setup.clients.iter().filter_map(caller).collect(),
             admission,
             pool: ids.pools[setup.pool],
-            engines: Vec::new(),
-            requests: HashMap::default(),
+            backends: Vec::new(),
+            waiting: HashMap::default(),
             reads_metrics: pool.engine_metrics && pool.max_concurrency_per_backend.is_none(),
+            aimd: setup.aimd.then(|| (Aimd::default(), config.clone())),
+            pool_index: setup.pool,
         }
     }
 
-    pub fn set_engines(&mut self, now: Seconds, engines: &[usize]) {
-        let names: Vec<String> = engines.iter().map(|engine| format!("engine-{engine}")).collect();
+    pub fn set_servers(&mut self, now: Seconds, servers: &[usize]) {
+        let names: Vec<String> = servers.iter().map(|server| format!("engine-{server}")).collect();
         let ids = self.admission.set_backends(now, self.pool, &names);
-        self.engines = ids.into_iter().zip(engines.iter().copied()).collect();
+        self.backends = ids.into_iter().zip(servers.iter().copied()).collect();
+    }
+
+    /// Reads the backends' metrics, or under AIMD applies the current limit.
+    pub fn scrape(&mut self, now: Seconds, servers: &[Server]) {
+        if let Some((aimd, config)) = &mut self.aimd {
+            config.pools[self.pool_index].max_concurrency_per_backend = Some(aimd.limit());
+            self.admission.configure(now, config);
+        } else if self.reads_metrics {
+            for &(id, server) in &self.backends {
+                self.admission.report(now, self.pool, id, servers[server].report());
+            }
+        }
+    }
+
+    /// Tells the AIMD limiter, if there is one, of a request that has ended beside `running`.
+    pub fn adjust_aimd(&mut self, sample: &Sample, running: usize) {
+        let Some((aimd, config)) = &mut self.aimd else { return };
+        let objectives = config.pools[self.pool_index].objectives;
+        let seconds = |objective: Option<Span>| objective.map_or(f64::INFINITY, Span::seconds);
+        let is_met = sample.meets(seconds(objectives.ttft), seconds(objectives.inter_token));
+        aimd.observe(is_met, running as f64);
     }
 
     pub fn arrive(
@@ -122,7 +151,8 @@ impl Gateway {
         }
         let (key, class) = &self.callers[planned.client];
         // It states no output limit, so admission cannot know a reply's length in advance.
-        let shape = Shape { text_bytes: bytes as u64, sequences: 1, ..Shape::default() };
+        let sequences = u64::from(!planned.is_embedding());
+        let shape = Shape { text_bytes: bytes as u64, sequences, ..Shape::default() };
         let arrival = Arrival {
             key: *key,
             pool: self.pool,
@@ -131,7 +161,7 @@ impl Gateway {
             shape,
             prefix,
             bytes: shape.text_bytes,
-            streamed: setup.streamed,
+            streamed: setup.streamed && !planned.is_embedding(),
             max_wait: None,
             is_retry,
             payment: Payment::Local,

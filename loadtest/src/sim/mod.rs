@@ -1,42 +1,49 @@
 //! Replays traffic through the real admission code and simulated engines, in virtual time.
 //! Admission is told only what a proxy would see.
 
-mod agenda;
+mod aimd;
 mod gateway;
-mod world;
+mod progress;
+mod simulation;
+
+use std::ops::Range;
 
 use anteroom_admission::Seconds;
 use anteroom_config::Config;
 
-pub use self::gateway::{config_from, settle_clients};
-pub use self::world::World;
+pub use self::gateway::{config_from, resolve_clients};
+pub use self::simulation::Simulation;
 use crate::engine::Profile;
 use crate::retry::Retry;
 use crate::traffic::Client;
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Setup {
-    /// With none, each request goes straight to the engine that has the fewest.
+    /// With none there is no gateway, and each request goes to the server that holds the fewest.
     pub config: Option<Config>,
-    /// The pool that the engines stand behind.
+    /// The index of the pool that the servers stand behind.
     pub pool: usize,
-    pub engines: Vec<Profile>,
-    /// Clients take them in turn. They share pacing, but not limits.
+    pub servers: Vec<Profile>,
+    /// Client `n` uses gateway `n % gateways`. Gateways share pacing, but not rate limits.
     pub gateways: usize,
     pub clients: Vec<Client>,
     pub streamed: bool,
     pub retry: Retry,
+    /// Replaces pacing by a cap that an AIMD limiter moves, by the pool's objectives.
+    pub aimd: bool,
     /// Hides prompts' prefixes from admission, which then routes by load alone.
     pub hide_prefixes: bool,
-    /// At this time every engine's costs are multiplied by this factor.
+    /// At this time every server's step times are multiplied by this factor.
     pub slowdown: Option<(Seconds, f64)>,
+    /// The measured time. The run stops once the requests scheduled before its end have ended.
+    pub window: Range<Seconds>,
     pub seed: u64,
 }
 
 impl Setup {
     pub fn new(
         config: Option<Config>,
-        engines: Vec<Profile>,
+        servers: Vec<Profile>,
         clients: Vec<Client>,
         seed: u64,
     ) -> Self {
@@ -44,12 +51,14 @@ impl Setup {
             config,
             pool: 0,
             gateways: 1,
-            engines,
+            servers,
             clients,
             streamed: true,
             retry: Retry::default(),
+            aimd: false,
             hide_prefixes: false,
             slowdown: None,
+            window: 0.0..f64::INFINITY,
             seed,
         }
     }

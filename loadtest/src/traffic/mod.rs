@@ -1,19 +1,20 @@
 //! What is sent and when: a trace's requests, timed and assigned to clients.
 
+mod planned;
 mod synthetic;
 mod trace;
 
 use std::str::FromStr;
-use std::sync::Arc;
 
 use anteroom_admission::Seconds;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rand_distr::Exp1;
 
+pub use self::planned::Planned;
+use self::planned::mark_shared;
 pub use self::synthetic::Kind;
-pub use self::trace::{BLOCK_TOKENS, Row, Trace};
+pub use self::trace::{BLOCK_TOKENS, Row, Trace, token_count};
 use crate::engine::{Profile, positive};
-use crate::stable_hash;
 
 /// Bounds the memory of one run at a few gigabytes.
 pub const MAX_REQUESTS: usize = 10_000_000;
@@ -65,36 +66,6 @@ impl FromStr for Client {
     }
 }
 
-#[derive(Clone, Debug)]
-pub struct Planned {
-    pub at: Seconds,
-    pub prompt: u32,
-    pub output: u32,
-    /// An index into the run's clients.
-    pub client: usize,
-    blocks: Arc<[u64]>,
-    /// Sets apart the prompts of each pass through the trace, and those that share nothing.
-    lap: u64,
-    serial: u64,
-}
-
-impl Planned {
-    /// For each `BLOCK_TOKENS` of the prompt, a hash of that block and all before it.
-    pub fn chain(&self) -> Vec<u64> {
-        let ids = (0..self.prompt.div_ceil(BLOCK_TOKENS) as usize)
-            .map(|at| self.blocks.get(at).ok_or(self.serial));
-        let hashes = ids.scan(self.lap, |hash, id| {
-            *hash = stable_hash((*hash, id));
-            Some(*hash)
-        });
-        hashes.collect()
-    }
-
-    pub fn shares_prefixes(&self) -> bool {
-        !self.blocks.is_empty()
-    }
-}
-
 #[derive(Clone, Copy, Debug)]
 pub enum Timing {
     /// Poisson arrivals, at this many a second.
@@ -104,10 +75,15 @@ pub enum Timing {
 }
 
 impl Trace {
-    /// The requests a second that make one second of work a second for this engine.
+    /// The requests a second that give each engine of this server a second of work a second.
     pub fn capacity(&self, profile: &Profile) -> f64 {
-        self.rows.len() as f64
-            / self.rows.iter().map(|row| profile.work(row.prompt, row.output)).sum::<f64>()
+        let request = |(row, serial)| Planned::new(row, 0.0, 0, 0, serial);
+        let mut requests: Vec<Planned> = self.rows.iter().zip(0..).map(request).collect();
+        if profile.prefix_cache {
+            mark_shared(&mut requests);
+        }
+        let work: f64 = requests.iter().map(|request| request.work(profile)).sum();
+        (requests.len() * profile.engines()) as f64 / work
     }
 
     pub fn span(&self) -> Seconds {
@@ -142,10 +118,10 @@ impl Schedule {
         let (salt, total, mut at) =
             (self.random.random::<u64>(), shares.iter().sum::<f64>(), when.start);
         for index in first.. {
-            let (row, lap) = (&trace.rows[index % count], (index / count) as u64);
+            let (row, pass) = (&trace.rows[index % count], (index / count) as u64);
             at = match timing {
                 Timing::Poisson(rate) => at + self.random.sample::<f64, _>(Exp1) / rate,
-                Timing::Recorded(speed) => when.start + (row.at + lap as f64 * period) / speed,
+                Timing::Recorded(speed) => when.start + (row.at + pass as f64 * period) / speed,
             };
             if at >= when.end || self.requests.len() >= MAX_REQUESTS {
                 break;
@@ -155,15 +131,8 @@ impl Schedule {
                 left -= share;
                 left < 0.0
             });
-            self.requests.push(Planned {
-                at,
-                prompt: row.prompt,
-                output: row.output,
-                client: client.unwrap_or(0),
-                blocks: row.blocks.clone(),
-                lap: salt.wrapping_add(lap),
-                serial: index as u64,
-            });
+            let (client, salt) = (client.unwrap_or(0), salt.wrapping_add(pass));
+            self.requests.push(Planned::new(row, at, client, salt, index as u64));
         }
         self
     }
@@ -171,6 +140,7 @@ impl Schedule {
     /// In order of time.
     pub fn build(mut self) -> Vec<Planned> {
         self.requests.sort_by(|a, b| a.at.total_cmp(&b.at));
+        mark_shared(&mut self.requests);
         self.requests
     }
 }

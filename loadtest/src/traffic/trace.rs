@@ -4,10 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anteroom_admission::Seconds;
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, ensure};
 use chrono::{DateTime, NaiveDateTime};
 use serde::Deserialize;
 use serde_json::Value;
+
+use crate::csv_file;
 
 /// The tokens that one of Mooncake's `hash_ids` stands for.
 pub const BLOCK_TOKENS: u32 = 512;
@@ -17,11 +19,12 @@ const AZURE_COLUMNS: [&str; 3] = ["TIMESTAMP", "ContextTokens", "GeneratedTokens
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Row {
-    /// From the first row.
+    /// Seconds since the first row.
     pub at: Seconds,
     pub prompt: u32,
+    /// 0 for a call to embed the prompt.
     pub output: u32,
-    /// Rows whose lists begin alike share that much of their prompts.
+    /// An id for each block of the prompt. Rows whose ids begin alike share those blocks.
     pub blocks: Arc<[u64]>,
 }
 
@@ -35,14 +38,19 @@ pub struct Trace {
 impl Trace {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
-        let text = std::fs::read_to_string(path).with_context(|| path.display().to_string())?;
+        let text = csv_file::read_text(path)?;
         Self::parse(&name, &text).with_context(|| path.display().to_string())
     }
 
     pub fn parse(name: &str, text: &str) -> anyhow::Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
-        let mut rows =
+        let rows =
             if text.trim_start().starts_with(['{', '[']) { mooncake(text)? } else { azure(text)? };
+        Self::new(name, rows)
+    }
+
+    /// Sorts the rows, and counts their times from the first.
+    pub fn new(name: &str, mut rows: Vec<Row>) -> anyhow::Result<Self> {
         rows.sort_by(|a, b| a.at.total_cmp(&b.at));
         let start = rows.first().context("the trace has no requests")?.at;
         rows.iter_mut().for_each(|row| row.at -= start);
@@ -50,12 +58,16 @@ impl Trace {
     }
 }
 
+/// Checks the length of a prompt or a reply, and counts an empty one as one token.
+pub fn token_count(count: u32) -> anyhow::Result<u32> {
+    ensure!(count <= MAX_TOKENS, "more than {MAX_TOKENS} tokens");
+    Ok(count.max(1))
+}
+
 /// Reads a count of tokens, which data frames also write as `374.0`.
-fn tokens(name: &str, text: &str) -> anyhow::Result<u32> {
-    let count = text.parse::<f64>().ok().filter(|count| *count >= 0.0 && count.fract() == 0.0);
-    let count = count.with_context(|| format!("{name} is `{text}`, not a whole number"))?;
-    ensure!(count <= MAX_TOKENS.into(), "more than {MAX_TOKENS} tokens");
-    Ok((count as u32).max(1))
+fn json_tokens(name: &str, value: &Value) -> anyhow::Result<u32> {
+    let count = value.as_f64().filter(|count| *count >= 0.0 && count.fract() == 0.0);
+    token_count(count.with_context(|| format!("{name} is `{value}`, not a whole number"))? as u32)
 }
 
 fn mooncake(text: &str) -> anyhow::Result<Vec<Row>> {
@@ -78,8 +90,8 @@ fn mooncake(text: &str) -> anyhow::Result<Vec<Row>> {
             .map_err(|error| anyhow!(error.to_string().replace("line 1 ", "")))?;
         anyhow::Ok(Row {
             at: line.timestamp / 1000.0,
-            prompt: tokens("input_length", &line.input_length.to_string())?,
-            output: tokens("output_length", &line.output_length.to_string())?,
+            prompt: json_tokens("input_length", &line.input_length)?,
+            output: json_tokens("output_length", &line.output_length)?,
             blocks: line.hash_ids.into(),
         })
     };
@@ -87,49 +99,16 @@ fn mooncake(text: &str) -> anyhow::Result<Vec<Row>> {
 }
 
 fn azure(text: &str) -> anyhow::Result<Vec<Row>> {
-    let mut reader =
-        csv::ReaderBuilder::new().flexible(true).trim(csv::Trim::All).from_reader(text.as_bytes());
-    let header = reader.headers()?.clone();
-    let find = |name: &str| header.iter().position(|column| column.eq_ignore_ascii_case(name));
-    let [Some(time), Some(prompt), Some(output)] = AZURE_COLUMNS.map(find) else {
-        bail!(
-            "line 1: expected the comma-separated header {}, or JSON lines",
-            AZURE_COLUMNS.join(",")
-        );
-    };
-    let (mut rows, mut origin) = (Vec::new(), None);
-    for record in reader.records() {
-        let record = record?;
-        if record.iter().all(str::is_empty) {
-            continue;
-        }
-        let field = |at: usize| record.get(at).unwrap_or_default();
-        let count = |at: usize| tokens(&header[at], field(at));
-        let mut read = || {
-            ensure!(
-                record.iter().skip(header.len()).all(str::is_empty),
-                "more fields than the header has"
-            );
-            let at = instant(field(time))?;
-            let at = (at - *origin.get_or_insert(at)).as_seconds_f64();
-            Ok(Row {
-                at,
-                prompt: count(prompt)?,
-                output: count(output)?,
-                blocks: Default::default(),
-            })
-        };
-        rows.push(read().with_context(|| format!("line {}", line_of(text, &record)))?);
-    }
-    Ok(rows)
-}
-
-/// The reader places a record where the previous one ended, before any line breaks.
-fn line_of(text: &str, record: &csv::StringRecord) -> usize {
-    let (before, rest) =
-        text.as_bytes().split_at(record.position().map_or(0, |position| position.byte() as usize));
-    let breaks = rest.iter().take_while(|byte| matches!(byte, b'\r' | b'\n'));
-    1 + before.iter().chain(breaks).filter(|&&byte| byte == b'\n').count()
+    let mut origin = None;
+    csv_file::rows(text, AZURE_COLUMNS, |[time, prompt, output]| {
+        let at = instant(time.text)?;
+        Ok(Row {
+            at: (at - *origin.get_or_insert(at)).as_seconds_f64(),
+            prompt: token_count(prompt.count()?)?,
+            output: token_count(output.count()?)?,
+            blocks: Default::default(),
+        })
+    })
 }
 
 /// The 2023 traces have no time zone; the 2024 ones do.
@@ -151,6 +130,7 @@ mod tests {
         assert_eq!((rows[1].at, rows[1].prompt, rows[1].output), (4.25, 396, 109));
         assert_eq!(Trace::parse("t", &format!("\u{feff}{AZURE}\n,,\n")).unwrap().rows, rows);
         assert_eq!(Trace::parse("t", &AZURE.replace("374", "374.0")).unwrap().rows, rows);
+        assert_eq!(Trace::parse("t", &AZURE.replace(',', ";")).unwrap().rows, rows);
         let line =
             r#"{"timestamp": 3000, "input_length": 600, "output_length": 5, "hash_ids": [0, 7]}"#;
         assert_eq!(*Trace::parse("t", line).unwrap().rows[0].blocks, [0, 7]);
@@ -164,8 +144,7 @@ mod tests {
             "line 3: ContextTokens is `many`, not a whole number"
         );
         assert!(
-            error(&AZURE.replace(',', ";"))
-                .starts_with("line 1: expected the comma-separated header")
+            error("time,in,out").starts_with("expected a CSV header with the columns TIMESTAMP")
         );
         assert!(
             error("\n\n{\"timestamp\": 1}").starts_with("line 3: missing field `input_length`")
