@@ -1,9 +1,11 @@
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anteroom_config::{BackendUrl, Objectives, Span};
 use anteroom_loadtest::http_load::{self, Caller, Target};
 use anteroom_loadtest::traffic::Client;
-use anyhow::Context;
+use anteroom_loadtest::{real_run, score};
+use anyhow::{Context, ensure};
 
 use crate::replay::{Replay, RunContext};
 
@@ -25,6 +27,9 @@ pub struct Args {
     /// How long one request may take, retries included
     #[arg(long, value_name = "TIME", default_value = "2m")]
     timeout: Span,
+    /// Also write each served stream's lengths and latencies, for `simulate --real-run`
+    #[arg(long, value_name = "FILE", conflicts_with = "no_stream")]
+    record: Option<PathBuf>,
     #[command(flatten)]
     replay: Replay,
 }
@@ -32,6 +37,7 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let replay = &args.replay;
     let (profile, window) = (replay.engine.profile()?, replay.window(Span::from_secs(60))?);
+    ensure!(args.record.is_none() || replay.levels().0.len() == 1, "--record takes a single run");
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let clients = if replay.tenant.is_empty() {
         vec![Client::new("all", 1.0)]
@@ -72,9 +78,16 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         timeout: args.timeout.0,
         window,
     });
+    let mut recording = None;
     replay.run(context, |planned, bar| {
-        runtime.block_on(http_load::replay(target.clone(), planned, |request| {
+        let records = runtime.block_on(http_load::replay(target.clone(), planned, |request| {
             bar.set_position(request.at as u64)
-        }))
+        }));
+        let csv = |path| (path, real_run::to_csv(&score::samples(planned, &records)));
+        recording = args.record.as_ref().map(csv);
+        records
+    })?;
+    recording.map_or(Ok(()), |(path, csv)| {
+        std::fs::write(path, csv).with_context(|| path.display().to_string())
     })
 }

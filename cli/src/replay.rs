@@ -114,6 +114,16 @@ impl Replay {
         }
     }
 
+    /// The load of each run, and its unit.
+    pub fn levels(&self) -> (&[f64], &'static str) {
+        match (&self.load[..], &self.rate[..], &self.speedup[..]) {
+            ([], [], []) => (&[1.0], "x recorded speed"),
+            ([], [], levels) => (levels, "x recorded speed"),
+            ([], levels, _) => (levels, " a second"),
+            (levels, ..) => (levels, "x capacity"),
+        }
+    }
+
     /// Makes each run with `play`, which moves the progress bar as the run's seconds pass.
     pub fn run(
         &self,
@@ -131,12 +141,7 @@ impl Replay {
             window: context.window,
         };
         let shares: Vec<f64> = context.clients.iter().map(|client| client.share).collect();
-        let (levels, unit) = match (&self.load[..], &self.rate[..], &self.speedup[..]) {
-            ([], [], []) => (&[1.0][..], "x recorded speed"),
-            ([], [], levels) => (levels, "x recorded speed"),
-            ([], levels, _) => (levels, " a second"),
-            (levels, ..) => (levels, "x capacity"),
-        };
+        let (levels, unit) = self.levels();
         let mut runs = Vec::new();
         // Each run has prompts of its own, or a real server would find the last run's cached.
         for (&level, seed) in levels.iter().zip((0..).map(|run| self.seed.wrapping_add(run))) {

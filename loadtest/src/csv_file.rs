@@ -37,11 +37,11 @@ impl Field<'_> {
         is_grouped_by_three.then(|| format!("{}.{fraction}", whole.replace(grouping, "")))
     }
 
-    /// A number from 0 to a billion.
+    /// A number from 0 to a trillion.
     pub fn number(&self) -> anyhow::Result<f64> {
         let number = self.plain().and_then(|text| text.parse().ok());
-        (number.filter(|number| (0.0..=1e9).contains(number))).with_context(|| {
-            format!("{} is `{}`, not a number from 0 to a billion", self.column, self.text)
+        (number.filter(|number| (0.0..=1e12).contains(number))).with_context(|| {
+            format!("{} is `{}`, not a number from 0 to a trillion", self.column, self.text)
         })
     }
 
@@ -140,7 +140,10 @@ mod tests {
     fn an_ambiguous_or_bad_cell_is_named_with_its_line() {
         for (text, error) in [
             ("tokens;step_ms\n\n2.000;1", "line 3: tokens is `2.000`; write it without separators"),
-            ("tokens,step_ms\n1,NaN", "line 2: step_ms is `NaN`, not a number from 0 to a billion"),
+            (
+                "tokens,step_ms\n1,NaN",
+                "line 2: step_ms is `NaN`, not a number from 0 to a trillion",
+            ),
             ("tokens,step_ms\n1,6,12", "line 2: more fields than the header has"),
             ("tokens\n1", "expected a CSV header with the columns tokens, step_ms"),
         ] {

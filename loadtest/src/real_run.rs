@@ -26,6 +26,18 @@ struct Latencies {
     per_token: Vec<Seconds>,
 }
 
+/// A run as the CSV that [`RealRun::read`] takes. Only streams that were served have a row.
+pub fn to_csv(samples: &[Sample]) -> String {
+    let row = |&Sample { planned, record }: &Sample| {
+        let millis = |time: Option<Seconds>| Some((time? - record.sent) * 1e3);
+        let (ttft, end) = (millis(record.first_token)?, millis(record.ended)?);
+        let (at, prompt, output) = (record.sent, planned.prompt, record.tokens);
+        (record.outcome == Outcome::Served)
+            .then(|| format!("{at:.4},{prompt},{output},{ttft:.1},{end:.1}\n"))
+    };
+    COLUMNS.join(",") + "\n" + &samples.iter().filter_map(row).collect::<String>()
+}
+
 impl RealRun {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         Self::parse(&csv_file::read_text(path)?).with_context(|| path.display().to_string())
@@ -98,6 +110,7 @@ impl RealRun {
 mod tests {
     use super::*;
     use crate::engine::Formula;
+    use crate::traffic::Kind;
 
     #[test]
     fn each_request_is_replayed_once_and_compared_with_its_recorded_times() {
@@ -109,5 +122,20 @@ mod tests {
         let table = RealRun::parse(&text).unwrap().compare(profile, 1).unwrap().replace(' ', "");
         assert!(table.contains("|Firsttoken,mean|500.0ms|400.0ms|-20.0%|"), "{table}");
         assert!(table.contains("|Pertoken,mean|200.0ms|100.0ms|-50.0%|"), "{table}");
+    }
+
+    #[test]
+    fn a_recorded_run_replays_with_no_error_on_the_same_engine() {
+        let (trace, profile) = (Kind::Chat.generate(1), Profile::from(Formula::DEFAULT));
+        let planned =
+            Schedule::new(1).add(&trace, Timing::Recorded(1.0), 0.0..20.0, &[1.0]).build();
+        let setup = Setup::new(None, vec![profile.clone()], Vec::new(), 1);
+        let records = Simulation::new(&setup, &planned).finish();
+        let run = RealRun::parse(&to_csv(&samples(&planned, &records))).unwrap();
+        let replayed = run.replay(profile, 1).unwrap();
+        assert_eq!(replayed.ttft.len(), 20);
+        for (real, simulated) in run.latencies.ttft.iter().zip(replayed.ttft) {
+            assert!((real - simulated).abs() < 1e-4, "{real} {simulated}");
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anteroom_admission::Seconds;
 use anteroom_config::Span;
 
-use super::flags::{fraction, positive};
+use super::flags::fraction;
 use super::step_time::{Batch, Formula, StepTimes};
 
 #[derive(Clone)]
@@ -32,9 +32,9 @@ pub struct Irregularities {
     /// Now and then, stall a step for this long
     #[arg(long, value_name = "TIME", default_value = "0s")]
     pub pause: Span,
-    /// The mean seconds of steps between two such pauses
-    #[arg(long, value_name = "SECONDS", value_parser = positive, requires = "pause", default_value_t = Self::NONE.pause_every)]
-    pub pause_every: f64,
+    /// The mean time spent in steps between two such pauses
+    #[arg(long, value_name = "TIME", requires = "pause", default_value_t = Self::NONE.pause_every)]
+    pub pause_every: Span,
     /// The part of all streams that show nothing until their end, as tool calls can
     #[arg(long, value_name = "FRACTION", value_parser = fraction, default_value_t = 0.0)]
     pub silent_streams: f64,
@@ -56,7 +56,7 @@ impl Irregularities {
     pub const NONE: Self = Self {
         step_noise: 0.0,
         pause: Span::from_secs(0),
-        pause_every: 20.0,
+        pause_every: Span::from_secs(20),
         silent_streams: 0.0,
         delay_before_queue: Span::from_secs(0),
         tokens_per_chunk: 1,

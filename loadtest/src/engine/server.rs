@@ -175,7 +175,7 @@ impl Server {
         for engine in self.engines.iter_mut().filter(|engine| engine.step_end.is_none()) {
             let Some(mut time) = engine.scheduler.begin_step() else { continue };
             time *= 1.0 + step_noise * self.random.sample::<f64, _>(Exp1);
-            if self.random.random::<f64>() < time / pause_every {
+            if self.random.random::<f64>() < time / pause_every.seconds() {
                 time += pause.seconds();
             }
             self.busy += time;

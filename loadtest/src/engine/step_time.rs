@@ -9,9 +9,6 @@ use anteroom_admission::Seconds;
 
 use super::table::{Point, Table, grid};
 
-/// Work is checked against a table up to this many times its longest context.
-const FAR_CONTEXT: f64 = 8.0;
-
 /// The tokens of one step, or of several added up.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Batch {
@@ -111,10 +108,8 @@ impl StepTimes {
             decoded_tokens: slope([0.0; 4], decode, sequences).max(least(decode, sequences)),
             decode_attention: slope(decode, [0.0, 0.0, sequences, context], sequences * context),
         };
-        let mut axes = table.axes.clone();
-        axes[1].push(FAR_CONTEXT * prefill_context);
-        axes[3].push(FAR_CONTEXT * context);
-        let efficiencies = grid(&axes).map(|at| price(&slopes, &Batch::at(at)) / table.time(at));
+        let efficiencies =
+            grid(&table.axes).map(|at| price(&slopes, &Batch::at(at)) / table.time(at));
         let best = efficiencies.fold(0.0, f64::max);
         let prices = Batch {
             prompts: 0.0,
@@ -133,15 +128,28 @@ impl StepTimes {
     pub fn time(&self, batch: &Batch) -> Seconds {
         match &self.source {
             Source::Base(base) => self.scale * base + self.work(batch),
-            Source::Table(table) => {
-                // A row holds one prompt, so several count as one with the same total attention.
-                let tokens = batch.prefill_tokens;
-                let own_context = tokens.min(table.largest()[0]) / 2.0;
-                let context = (batch.prefill_attention / tokens.max(1.0) - own_context).max(0.0);
-                let mean_context = batch.decode_attention / batch.decoded_tokens.max(1.0);
-                self.scale * table.time([tokens, context, batch.decoded_tokens, mean_context])
-            }
+            Source::Table(table) => self.scale * self.look_up(table, batch),
         }
+    }
+
+    fn look_up(&self, table: &Table, batch: &Batch) -> Seconds {
+        let (tokens, sequences) = (batch.prefill_tokens, batch.decoded_tokens);
+        let largest = table.largest();
+        // A row holds one prompt, so several count as one with the same total attention.
+        let own_context = tokens.min(largest[0]) / 2.0;
+        let prefill_context = (batch.prefill_attention / tokens.max(1.0) - own_context).max(0.0);
+        let context = batch.decode_attention / sequences.max(1.0);
+        let within = [tokens, prefill_context.min(largest[1]), sequences, context.min(largest[3])];
+        let time = table.time(within);
+        // The two contexts are extrapolated one at a time and added: doing both at once would
+        // multiply the table's noise.
+        let beyond = |axis: usize, wanted: f64| {
+            let mut point = within;
+            point[axis] = wanted;
+            if wanted > within[axis] { table.time(point) - time } else { 0.0 }
+        };
+        // Within the grid a step's time is at least its work already. Beyond it, it is kept so.
+        (time + beyond(1, prefill_context) + beyond(3, context)).max(price(&self.prices, batch))
     }
 
     /// The time of a step that only decodes.

@@ -130,8 +130,8 @@ fn noise_and_pauses_lengthen_steps_by_their_means() {
         end(irregular(irregularities), &[(10, 50_000)]) / end(formula(), &[(10, 50_000)])
     };
     let noisy = ratio(Irregularities { step_noise: 0.2, ..Irregularities::NONE });
-    let pause = Span::from_millis(100);
-    let pausing = ratio(Irregularities { pause, pause_every: 0.5, ..Irregularities::NONE });
+    let [pause, pause_every] = [100, 500].map(Span::from_millis);
+    let pausing = ratio(Irregularities { pause, pause_every, ..Irregularities::NONE });
     assert!((noisy - 1.2).abs() < 0.01 && (pausing - 1.2).abs() < 0.02, "{noisy} {pausing}");
 }
 

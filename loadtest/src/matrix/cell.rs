@@ -26,6 +26,8 @@ const LOAD_STEP: f64 = 1.08;
 const CAP_STEP: f64 = 1.12;
 /// The search for what the server serves alone starts from this part of its capacity.
 const FIRST_LOAD: f64 = 0.6;
+/// Even a server that meets no objective at any load is taken to serve this much.
+const LEAST_LOAD: f64 = 0.005;
 /// A sweep goes at most this many steps from its start.
 const MOST_STEPS: i32 = 60;
 
@@ -120,11 +122,14 @@ impl Cell {
     }
 
     pub fn baselines(&self) -> Baselines {
-        let load = |step| FIRST_LOAD * LOAD_STEP.powi(step);
-        let (step, alone) = peak(|step| self.trial(load(step)).direct().goodput(self.seeds));
-        // A server that meets no objective at any load still gets some traffic.
-        let alone = alone.max(load(-MOST_STEPS));
-        let [first_cap] = self.trial(load(step)).direct().medians(1, [&concurrency]);
+        let direct = |load| self.trial(load).direct();
+        // An overloaded server's goodput is only noise, so the climb starts below that.
+        let mut halved = std::iter::successors(Some(FIRST_LOAD), |load| Some(load / 2.0));
+        let first = halved.find(|&load| load < LEAST_LOAD || direct(load).goodput(1) > load / 2.0);
+        let load = |step| first.unwrap_or(LEAST_LOAD) * LOAD_STEP.powi(step);
+        let (step, alone) = peak(|step| direct(load(step)).goodput(self.seeds));
+        let alone = alone.max(LEAST_LOAD);
+        let [first_cap] = direct(load(step)).medians(1, [&concurrency]);
         let cap = |step| (first_cap.max(4.0) * CAP_STEP.powi(step)).ceil() as u32;
         let (heavy, mut by_cap) = (self.trial(HEAVY * alone), BTreeMap::new());
         let (step, capped) = peak(|step| {
@@ -132,7 +137,7 @@ impl Cell {
         });
         Baselines {
             alone,
-            direct: self.trial(LIGHT * alone).direct().goodput(self.seeds),
+            direct: direct(LIGHT * alone).goodput(self.seeds),
             best_cap: cap(step),
             capped,
             aimd: heavy.with(|setup| setup.aimd = true).goodput(self.seeds),

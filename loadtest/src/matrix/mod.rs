@@ -99,3 +99,25 @@ pub fn cells(results: &[CellResult]) -> String {
     });
     table(&std::iter::once(header.collect()).chain(rows).collect::<Vec<_>>())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::EngineSpec;
+
+    #[test]
+    fn a_cell_s_baselines_are_sound_and_the_summary_names_the_worst_cell() {
+        let profile = EngineSpec::shipped()[1].profile().unwrap();
+        let mut results = [Shape::Labels, Shape::Embeddings].map(|shape| {
+            let cell = Cell::new(&profile, shape, 1);
+            CellResult::new(&cell, cell.baselines())
+        });
+        for CellResult { baselines: base, .. } in &results {
+            assert!((0.75..0.85).contains(&(base.direct / base.alone)), "{base:?}");
+            assert!(0.5 < base.alone && base.alone < base.capped, "{base:?}");
+        }
+        results[1].paced.heavy = 0.5 * results[1].baselines.capped;
+        let summary = summary(&results).replace(' ', "");
+        assert!(summary.contains("|0.500|rtx4090-llama-8b,embeddings|"), "{summary}");
+    }
+}

@@ -15,8 +15,8 @@ pub struct Context {
     partial: usize,
 }
 
-fn word(hash: u64) -> &'static str {
-    WORDS[stable_hash(hash) as usize % WORDS.len()]
+fn word(hash: u64, offset: usize) -> &'static str {
+    WORDS[(stable_hash(hash) as usize).wrapping_add(offset) % WORDS.len()]
 }
 
 impl Context {
@@ -25,7 +25,7 @@ impl Context {
             if byte == b' ' {
                 (self.word_start, self.partial) = (self.hash, 1);
             } else if self.partial > 0 {
-                let is_on_track = word(self.word_start).as_bytes()[self.partial] == byte;
+                let is_on_track = word(self.word_start, 0).as_bytes()[self.partial] == byte;
                 self.partial = if is_on_track { (self.partial + 1) % BYTES_PER_TOKEN } else { 0 };
             }
             // FNV-1a's step.
@@ -38,13 +38,13 @@ impl Context {
         *self = Self { hash: stable_hash(self.hash), ..Self::default() };
     }
 
-    /// The tokens of the choice with this index, without end. Choices differ in their first word.
-    pub fn generate(mut self, choice: usize) -> impl Iterator<Item = &'static str> + Send {
-        let mut offset = choice as u64;
+    /// The tokens of the choice with this index, without end. Up to 32 choices each begin with a
+    /// different word.
+    pub fn generate(mut self, mut choice: usize) -> impl Iterator<Item = &'static str> + Send {
         std::iter::repeat_with(move || {
             let token = match self.partial {
-                0 => word(self.hash.wrapping_add(std::mem::take(&mut offset))),
-                from => &word(self.word_start)[from..],
+                0 => word(self.hash, std::mem::take(&mut choice)),
+                from => &word(self.word_start, 0)[from..],
             };
             self.read(token.as_bytes());
             token

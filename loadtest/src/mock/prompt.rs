@@ -121,7 +121,7 @@ impl Body {
 
     /// The choices for each prompt.
     pub fn copies(&self) -> usize {
-        self.n.unwrap_or(1).clamp(1, MAX_SEQUENCES)
+        self.n.unwrap_or(1).max(1)
     }
 
     pub fn stops(&self) -> Stops {
@@ -138,6 +138,8 @@ impl Body {
             self.stream_options.is_some_and(|options| options.include_usage.is_some());
         let continues = api == Api::Chat && self.continue_final_message == Some(true);
         let (stops, limit) = (self.stops().strings, self.limit(api));
+        let prompts = if api.is_conversation() { 1 } else { self.inputs().len() };
+        let sequences = prompts.saturating_mul(self.copies());
         let mistakes = [
             (self.inputs().is_empty(), "The request has no prompt."),
             (
@@ -148,6 +150,7 @@ impl Body {
                 continues && self.add_generation_prompt != Some(false),
                 "`continue_final_message` needs `add_generation_prompt` to be false.",
             ),
+            (sequences > MAX_SEQUENCES, "The request has more than 1024 sequences."),
             (limit == Some(0), "max_tokens must be at least 1."),
             (limit.is_some() && self.min_tokens > limit, "min_tokens must not exceed max_tokens."),
             (stops.iter().any(String::is_empty), "stop cannot contain an empty string."),
@@ -175,7 +178,7 @@ impl Body {
     }
 
     fn prompts(&self, api: Api, ignores_prefill: bool) -> impl Iterator<Item = Prompt> {
-        let is_conversation = matches!(api, Api::Chat | Api::Responses | Api::Messages);
+        let is_conversation = api.is_conversation();
         let plain = self.inputs().iter().filter(move |_| !is_conversation).map(|input| {
             let mut prompt = Prompt::default();
             [&self.query, input].into_iter().for_each(|part| prompt.append(part));
@@ -192,8 +195,8 @@ impl Body {
         ignores_prefill: bool,
     ) -> Option<(Vec<Request>, Vec<Choice>)> {
         let (mut requests, mut choices, limit) = (Vec::new(), Vec::new(), self.limit(api));
-        let is_single = self.copies() == 1 && (api != Api::Completions || self.inputs().len() == 1);
-        for mut prompt in self.prompts(api, ignores_prefill).take(MAX_SEQUENCES / self.copies()) {
+        let is_single = self.copies() == 1 && (api.is_conversation() || self.inputs().len() == 1);
+        for mut prompt in self.prompts(api, ignores_prefill) {
             let tokens = prompt.text.len().div_ceil(BYTES_PER_TOKEN).max(1) as u32;
             let room = profile.longest_sequence().checked_sub(tokens)?;
             let natural = limit.is_none().then(|| NATURAL_LENGTH.saturating_sub(prompt.prefilled));

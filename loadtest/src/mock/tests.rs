@@ -3,6 +3,9 @@ use tokio::sync::oneshot;
 
 use super::*;
 use crate::engine::{Formula, Irregularities};
+use crate::http_load::{Caller, Target, replay};
+use crate::score::Outcome;
+use crate::traffic::{Row, Schedule, Timing, Trace};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -153,4 +156,25 @@ async fn each_engine_behind_the_url_has_its_own_metrics() {
             format!("vllm:generation_tokens_total{{engine=\"{engine}\",model_name=\"m\"}} 5.0");
         assert!(page.contains(&line), "{page}");
     }
+}
+
+#[tokio::test]
+async fn load_counts_embeddings_and_takes_a_silent_stream_for_a_whole_reply() {
+    let mock = start(|options| options.profile.irregularities.silent_streams = 1.0).await;
+    let row = |output| Row { at: 0.0, prompt: 1200, output, blocks: Default::default() };
+    let trace = Trace::new("two", vec![row(0), row(9)]).unwrap();
+    let planned = Schedule::new(1).add(&trace, Timing::Recorded(1.0), 0.0..0.5, &[1.0]).build();
+    let target = Target {
+        http: reqwest::Client::new(),
+        model: "m".to_owned(),
+        callers: vec![Caller { url: mock.url.clone(), key: None, class: None }],
+        streamed: true,
+        retry: Default::default(),
+        timeout: Duration::from_secs(60),
+        window: 0.0..60.0,
+    };
+    let records = replay(Arc::new(target), &planned, |_| {}).await;
+    let seen =
+        records.into_iter().map(|record| (record.outcome, record.first_token, record.tokens));
+    assert_eq!(seen.collect::<Vec<_>>(), [(Outcome::Served, None, 0), (Outcome::Served, None, 9)]);
 }

@@ -15,6 +15,11 @@ pub enum Api {
 }
 
 impl Api {
+    /// Whether a list of inputs is the messages of one prompt, and not several prompts.
+    pub fn is_conversation(self) -> bool {
+        matches!(self, Self::Chat | Self::Responses | Self::Messages)
+    }
+
     pub fn generates(self) -> bool {
         !matches!(self, Self::Embeddings | Self::Rerank)
     }

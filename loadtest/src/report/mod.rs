@@ -147,13 +147,16 @@ impl Report {
     }
 
     fn legend(&self) -> String {
+        let is_faster =
+            !self.simulated && self.runs.iter().any(|run| run.summary.goodput > self.ceiling);
+        let advice = " This server is faster than the simulated one; describe it with --engine and --engines.";
         format!(
             "Offered load and goodput are seconds of the simulated engine's work, per second and engine, so goodput's \
              ceiling is {}. It counts requests with a first token in {} s and {} ms a token.",
             self.ceiling,
             self.ttft_objective,
             self.inter_token_objective * 1000.0,
-        )
+        ) + if is_faster { advice } else { "" }
     }
 
     pub fn table(&self) -> String {
