@@ -45,10 +45,10 @@ fuzz: build-tools
 
 # MINUTES sets its length.
 soak: build-tools
-	cargo bench --locked --bench bench -- soak
+	cargo bench --locked --package anteroom --bench bench -- soak
 
 release: build-tools
-	cargo build --locked --release --bin anteroom
+	cargo build --locked --release --package anteroom
 
 dist: release
 	rm -rf target/dist && mkdir -p target/dist/$(RELEASE)
@@ -59,22 +59,21 @@ dist: release
 	cd target/dist && tar -czf $(RELEASE).tar.gz $(RELEASE) && sha256sum $(RELEASE).tar.gz | tee SHA256SUMS
 
 bench: build-tools
-	@scripts/need nginx=nginx-light python3=python3-venv
-	@scripts/rig vllm-router
-	cargo bench --locked --bench bench -- cpu memory decisions
+	@scripts/need nginx=nginx-light
+	cargo bench --locked --package anteroom --bench bench -- cpu memory decisions
 
 bench-peers: build-tools
 	@scripts/need haproxy python3=python3-venv
 	@scripts/rig vllm-router smg
-	cargo bench --locked --bench bench -- peers
+	cargo bench --locked --package anteroom --bench bench -- peers
 
 bench-replicas: build-tools
 	@scripts/need redis-server
-	cargo bench --locked --bench bench -- redis replicas
+	cargo bench --locked --package anteroom --bench bench -- redis replicas
 
 bench-webhook: build-tools
 	@scripts/rig kubernetes helm
-	cargo bench --locked --bench bench -- reviews creates
+	cargo bench --locked --package anteroom --bench bench -- reviews creates
 
 # TRACES names trace files, for goodput three; without it the traffic is generated.
 goodput: build-tools

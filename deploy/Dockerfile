@@ -4,7 +4,7 @@ FROM rust:1.95-bookworm AS build
 RUN apt-get update && apt-get install -y --no-install-recommends cmake
 WORKDIR /src
 COPY . .
-RUN cargo build --locked --release --bin anteroom
+RUN cargo build --locked --release --package anteroom
 
 FROM gcr.io/distroless/cc-debian12:nonroot
 COPY --from=build /src/target/release/anteroom /usr/local/bin/anteroom

@@ -4,12 +4,11 @@
 use std::sync::LazyLock;
 
 static CHECK: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("PARSER").as_deref() {
-    Ok("head") => anteroom_gateway::fuzz::head,
-    Ok("request") => anteroom_gateway::fuzz::request,
-    Ok("stream") => anteroom_gateway::fuzz::stream,
-    Ok("metrics") => anteroom_gateway::fuzz::metrics,
+    Ok("request") => anteroom_protocol::fuzz::request,
+    Ok("stream") => anteroom_protocol::fuzz::stream,
+    Ok("metrics") => anteroom_gateway::fuzz_engine_metrics,
     Ok("arguments") => anteroom_controller::fuzz::arguments,
-    _ => panic!("set PARSER to head, request, stream, metrics or arguments"),
+    _ => panic!("set PARSER to request, stream, metrics or arguments"),
 });
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| CHECK(input));

@@ -48,7 +48,7 @@ pub struct Args {
 
 #[tokio::main]
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    crate::start_logging(tracing::Level::INFO);
+    crate::log::start(tracing::Level::INFO);
     let token = args.admin_token_file.map(TokenFile);
     token.iter().try_for_each(|file| file.read().map(drop))?;
     anteroom_controller::run(Options {

@@ -43,7 +43,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    crate::start_logging(tracing::Level::WARN);
+    crate::log::start(tracing::Level::WARN);
     let runtime = tokio::runtime::Runtime::new()?;
     let profile = EngineSpec::shipped()[0].profile()?.slowed(SLOWDOWN);
     let mut backends = Vec::new();

@@ -5,6 +5,7 @@ mod controller;
 mod demo;
 mod key;
 mod load;
+mod log;
 mod mock;
 mod replay;
 mod review;
@@ -85,16 +86,4 @@ fn say(text: impl std::fmt::Display) -> anyhow::Result<()> {
 
 fn read_text(path: &std::path::Path) -> anyhow::Result<String> {
     anyhow::Context::with_context(std::fs::read_to_string(path), || path.display().to_string())
-}
-
-/// Sends the process's own log to standard error, as JSON lines.
-fn start_logging(level: tracing::Level) {
-    use tracing_subscriber::filter::Targets;
-    use tracing_subscriber::prelude::*;
-    let ours = Targets::new().with_target("anteroom", level).with_default(tracing::Level::WARN);
-    let lines = tracing_subscriber::fmt::layer().json().flatten_event(true).with_target(false);
-    tracing_subscriber::registry()
-        .with(lines.log_internal_errors(false).with_writer(std::io::stderr))
-        .with(ours)
-        .init();
 }

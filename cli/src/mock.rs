@@ -28,7 +28,7 @@ pub struct Args {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    crate::start_logging(tracing::Level::INFO);
+    crate::log::start(tracing::Level::INFO);
     let options = Options {
         ignore_prefill: args.ignore_prefill,
         shutdown_timeout: args.shutdown_timeout.0,

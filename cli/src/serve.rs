@@ -44,7 +44,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Some(path) => anteroom_config::load(path, &Host)?,
         None => from_flags(&args)?,
     };
-    crate::start_logging(tracing::Level::INFO);
+    crate::log::start(tracing::Level::INFO);
     anteroom_gateway::serve(Launch { config, path: args.config, upgrade: args.upgrade }, |_| {})
 }
 

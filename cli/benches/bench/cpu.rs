@@ -101,48 +101,28 @@ async fn measure(proxy: &Proxy, workload: &Workload) -> f64 {
     (cpu_micros(proxy.process.id()) - before) / units as f64
 }
 
-/// Measures the binary under test, and beside it the plain build that `cargo install` makes.
 pub async fn per_request() {
     let backend = stub::start().await;
-    let proxies = [
-        Proxy::anteroom(&backend, json!({})).await,
-        Proxy::anteroom_from(CARGO_BUILT, &backend, json!({})).await,
-        Proxy::nginx(&backend).await,
-        Proxy::router("vllm-router", &backend, "").await,
-    ];
+    let proxies = [Proxy::anteroom(&backend, json!({})).await, Proxy::nginx(&backend).await];
     proxies.iter().for_each(|proxy| pin(proxy.process.id(), "0"));
     pin(std::process::id(), "1");
     let mut rows = Vec::new();
     for workload in &WORKLOADS {
-        // vllm-router does not pass on the header that asks the stub for a stream.
-        let measured = &proxies[..if workload.streamed { 3 } else { 4 }];
         let mut rounds = Vec::new();
         for _ in 0..=ROUNDS {
-            let mut round = [f64::NAN; 4];
-            for (micros, proxy) in round.iter_mut().zip(measured) {
-                *micros = measure(proxy, workload).await;
-            }
-            rounds.push(round);
+            rounds
+                .push((measure(&proxies[0], workload).await, measure(&proxies[1], workload).await));
         }
         // The first round warms up.
-        let cell = |figure: &dyn Fn(&[f64; 4]) -> f64, decimals: usize| {
-            format!("{:.decimals$}", median(rounds[1..].iter().map(figure))).replace("NaN", "-")
-        };
-        for (ours, build) in ["", ", plain build"].into_iter().enumerate() {
-            rows.push([
-                format!("{}{build}", workload.name),
-                cell(&|r| r[ours], 1),
-                cell(&|r| r[2], 1),
-                cell(&|r| r[3], 1),
-                cell(&|r| r[ours] / r[2], 2),
-                cell(&|r| r[ours] / r[3], 3),
-            ]);
-        }
+        let median_of = |figure: fn(&(f64, f64)) -> f64| median(rounds[1..].iter().map(figure));
+        rows.push([
+            workload.name.to_owned(),
+            format!("{:.1}", median_of(|(ours, _)| *ours)),
+            format!("{:.1}", median_of(|(_, nginx)| *nginx)),
+            format!("{:.2}", median_of(|(ours, nginx)| ours / nginx)),
+        ]);
     }
-    print_table(
-        ["CPU microseconds", "Anteroom", "nginx", "vllm-router", "Over nginx", "Over vllm-router"],
-        rows,
-    );
+    print_table(["CPU microseconds", "Anteroom", "nginx", "Over nginx"], rows);
     pin(std::process::id(), "0-1023");
 }
 

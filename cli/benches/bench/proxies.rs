@@ -26,12 +26,8 @@ impl Proxy {
         Self { name: name.to_owned(), address, process, _folder: folder }
     }
 
-    pub async fn anteroom(backend: &str, patch: Value) -> Self {
-        Self::anteroom_from(&binary(), backend, patch).await
-    }
-
     /// Paced, with a key, limits on key and tenant, and metrics.
-    pub async fn anteroom_from(binary: &str, backend: &str, patch: Value) -> Self {
+    pub async fn anteroom(backend: &str, patch: Value) -> Self {
         Self::start("Anteroom", |address, folder| {
             let limits = json!({"requests_per_minute": 1u64 << 30, "tokens_per_minute": 1u64 << 40, "max_concurrency": 100_000});
             let base = json!({
@@ -41,8 +37,8 @@ impl Proxy {
             });
             let file = folder.path().join("anteroom.yaml");
             std::fs::write(&file, config(&format!("http://{backend}"), merged(base, patch)).to_string()).unwrap();
-            let mut command = Command::new(binary);
-            command.args(["serve", "--config"]).arg(file);
+            let mut command = anteroom(&["serve", "--config"]);
+            command.arg(file);
             command
         })
         .await

@@ -78,3 +78,23 @@ async fn bodies_share_one_memory_budget_of_which_a_tenant_gets_half() {
     gateway.reaches("requests_total", &[("outcome", "client_closed")], 1.0).await;
     gateway.round_trip(&mut backend, "a").await;
 }
+
+#[tokio::test]
+async fn an_address_that_keeps_guessing_keys_is_slowed_and_cannot_flood_the_log() {
+    let (mut backend, gateway) = pair(json!({})).await;
+    let warning = "keeps sending unknown keys";
+    let guesses = || (0..200).map(|_| refusal(gateway.post("wrong", CHAT, &chat())));
+    let mut sent = 0.0;
+    eventually("the log to drop lines", async || {
+        let replies = futures_util::future::join_all(guesses()).await;
+        assert!(replies.iter().all(|reply| reply == "401 invalid_api_key"));
+        sent += replies.len() as f64;
+        gateway.process.stderr.all().iter().any(|line| line.contains("were dropped")).then_some(())
+    })
+    .await;
+    let line: Value =
+        serde_json::from_str(&gateway.process.stderr.containing(warning).await).unwrap();
+    assert_eq!(line["address"], "127.0.0.1");
+    gateway.round_trip(&mut backend, "a").await;
+    assert_eq!(gateway.metric("requests_total", &[("outcome", "invalid_api_key")]).await, sent);
+}

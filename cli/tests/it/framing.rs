@@ -9,7 +9,7 @@ fn numbered(number: usize) -> String {
     merged(chat(), json!({"n": 1, "seed": number})).to_string()
 }
 
-fn usual(body: &str) -> String {
+fn with_length(body: &str) -> String {
     head(body.len()) + body
 }
 
@@ -58,7 +58,12 @@ async fn statuses(gateway: &Gateway, pieces: &[&str]) -> Vec<u16> {
 async fn requests_sent_without_waiting_are_answered_in_order_wherever_they_are_cut() {
     let gateway = echoing(json!({})).await;
     let bodies = [0, 1, 2, 3].map(numbered);
-    let all = [usual(&bodies[0]), usual(&bodies[1]), chunked(&bodies[2]), usual(&bodies[3])];
+    let all = [
+        with_length(&bodies[0]),
+        with_length(&bodies[1]),
+        chunked(&bodies[2]),
+        with_length(&bodies[3]),
+    ];
     let all = all.concat() + LAST;
     for cut in (0..all.len()).step_by(7) {
         let replies = converse(&gateway, &[&all[..cut], &all[cut..]]).await;
@@ -73,7 +78,7 @@ async fn a_large_body_ends_where_its_length_says() {
     let gateway = echoing(json!({})).await;
     for size in [8000, 8200, 300_000] {
         let bodies = [json!({"model": "m", "user": "x".repeat(size)}).to_string(), numbered(1)];
-        let all = usual(&bodies[0]) + &usual(&bodies[1]) + LAST;
+        let all = with_length(&bodies[0]) + &with_length(&bodies[1]) + LAST;
         assert_eq!(converse(&gateway, &[&all]).await[..2], bodies.map(|body| (200, body)));
     }
 }
@@ -81,14 +86,14 @@ async fn a_large_body_ends_where_its_length_says() {
 #[tokio::test]
 async fn the_body_of_a_refused_request_is_never_taken_for_a_request() {
     let gateway = echoing(json!({})).await;
-    for body in [usual(&numbered(0)), usual(&numbered(0)).repeat(100)] {
+    for body in [with_length(&numbered(0)), with_length(&numbered(0)).repeat(100)] {
         let heads = [
             (head(body.len()).replace("sk-a", "wrong"), 401),
             (head(body.len()).replace(CHAT, "/elsewhere"), 404),
             (head(body.len()).replace(&format!("POST {CHAT}"), "GET /v1/models"), 200),
         ];
         for (head, status) in heads {
-            let (next, whole) = (usual(&numbered(1)), head.clone() + &body);
+            let (next, whole) = (with_length(&numbered(1)), head.clone() + &body);
             for pieces in [[&*head, &body, &next, LAST], [&whole, "", &next, LAST]] {
                 let replies = converse(&gateway, &pieces).await;
                 assert_eq!((replies.len(), replies[0].0), (3, status));
@@ -117,9 +122,9 @@ async fn a_length_in_doubt_gets_400_and_ends_the_connection() {
 #[tokio::test]
 async fn older_and_rarer_forms_of_http_are_served() {
     let (gateway, body) = (echoing(json!({})).await, numbered(0));
-    let old = usual(&body).replace("HTTP/1.1", "HTTP/1.0");
+    let old = with_length(&body).replace("HTTP/1.1", "HTTP/1.0");
     assert_eq!(converse(&gateway, &[&old]).await, [(200, body.clone())]);
-    let absolute = usual(&body).replace(CHAT, &format!("http://x{CHAT}?a=b"));
+    let absolute = with_length(&body).replace(CHAT, &format!("http://x{CHAT}?a=b"));
     assert_eq!(statuses(&gateway, &[&absolute, LAST]).await, [200, 200]);
     let asks = framed(&format!("content-length: {}\r\nexpect: 100-continue", body.len()), "");
     assert!(gateway.raw(&asks).await.starts_with("HTTP/1.1 100"));
@@ -129,7 +134,7 @@ async fn older_and_rarer_forms_of_http_are_served() {
 
 #[tokio::test]
 async fn between_requests_a_line_break_is_skipped_and_http2_is_not_begun() {
-    let (gateway, request) = (echoing(json!({})).await, usual(&numbered(0)));
+    let (gateway, request) = (echoing(json!({})).await, with_length(&numbered(0)));
     assert_eq!(statuses(&gateway, &[&request, "\r\n", &request, "\r\n", LAST]).await, [200; 3]);
     let replies = converse(&gateway, &[&request, "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"]).await;
     assert_eq!(replies, [(200, numbered(0))]);

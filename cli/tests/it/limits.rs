@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use crate::harness::*;
 
 #[tokio::test]
-async fn g1_closing_a_stream_frees_the_slot_and_cancels_the_work_on_every_route() {
+async fn closing_a_stream_frees_the_slot_and_cancels_the_work_on_every_route() {
     let (mut backend, gateway) = pair(limits(json!({"max_concurrency": 1}))).await;
     for path in [CHAT, "/v1/completions", "/v1/responses", "/v1/messages", "/generate_stream"] {
         let reply = go(gateway.post("a", path, &streamed()));
@@ -25,7 +25,7 @@ async fn g1_closing_a_stream_frees_the_slot_and_cancels_the_work_on_every_route(
 }
 
 #[tokio::test]
-async fn g2_failures_and_timeouts_leak_no_slot() {
+async fn failures_and_timeouts_leak_no_slot() {
     let patch = merged(
         limits(json!({"max_concurrency": 2})),
         json!({"pools": {"timeouts": {"response": "1s"}}}),
@@ -44,7 +44,7 @@ async fn g2_failures_and_timeouts_leak_no_slot() {
 }
 
 #[tokio::test]
-async fn g4_simultaneous_requests_cannot_share_one_balance() {
+async fn simultaneous_requests_cannot_share_one_balance() {
     let (mut backend, gateway) = pair(limits(json!({"tokens_per_minute": 100}))).await;
     let replies: Vec<_> =
         (0..5).map(|_| gateway.ask("a", &merged(chat(), json!({"max_tokens": 55})))).collect();
@@ -91,7 +91,7 @@ pub async fn loop_clients(gateways: &[Gateway]) {
 }
 
 #[tokio::test]
-async fn g5_the_backend_never_sees_more_than_the_key_s_cap() {
+async fn the_backend_never_sees_more_than_the_key_s_cap() {
     let (backend, gateway) = pair(limits(json!({"max_concurrency": 5}))).await;
     let most = watch_concurrency(backend);
     loop_clients(std::slice::from_ref(&gateway)).await;

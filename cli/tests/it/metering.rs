@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use crate::harness::*;
 
 #[tokio::test]
-async fn g6_every_vllm_route_is_charged_streamed_or_not() {
+async fn every_vllm_route_is_charged_streamed_or_not() {
     let (_mock, url) = mock(&["--step-ms", "1"]).await;
     let gateway = Gateway::start(&config(&url, json!({}))).await;
     let text = "four".repeat(100);
@@ -34,7 +34,7 @@ async fn g6_every_vllm_route_is_charged_streamed_or_not() {
 }
 
 #[tokio::test]
-async fn g6_tgi_s_own_routes_are_charged() {
+async fn tgi_s_own_routes_are_charged() {
     let (mut backend, gateway) = pair(json!({})).await;
     assert_eq!(
         refusal(gateway.post("a", "/generate", &json!({"text": ["a", "b"]}))).await,
@@ -61,7 +61,7 @@ async fn g6_tgi_s_own_routes_are_charged() {
 }
 
 #[tokio::test]
-async fn g7_a_stream_split_anywhere_gives_the_same_bytes_and_charge() {
+async fn a_stream_split_anywhere_gives_the_same_bytes_and_charge() {
     let (backend, gateway) = pair(json!({"tenants": {"class": "batch"}})).await;
     let events =
         |newline: &str, usage| [TOKEN, ": ping\n\n", usage, DONE].concat().replace('\n', newline);
@@ -93,7 +93,7 @@ async fn g7_a_stream_split_anywhere_gives_the_same_bytes_and_charge() {
 }
 
 #[tokio::test]
-async fn g8_usage_is_always_asked_for_and_shown_only_to_those_who_asked() {
+async fn usage_is_always_asked_for_and_shown_only_to_those_who_asked() {
     let (mut backend, gateway) = pair(json!({})).await;
     let options = [
         json!({}),

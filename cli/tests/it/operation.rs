@@ -3,7 +3,7 @@
 use crate::harness::*;
 
 #[tokio::test]
-async fn g14_sigterm_fails_readiness_finishes_what_it_took_and_exits() {
+async fn sigterm_fails_readiness_finishes_what_it_took_and_exits() {
     let (mut backend, mut gateway) = pair(one_slot(json!({}))).await;
     let (stream, reply) = gateway.open_stream(&mut backend, "a").await;
     let queued = gateway.queue(gateway.post("b", CHAT, &chat())).await;
@@ -12,7 +12,10 @@ async fn g14_sigterm_fails_readiness_finishes_what_it_took_and_exits() {
         (gateway.admin("/readyz").await.status() == 503).then_some(())
     })
     .await;
-    pause(50).await;
+    eventually("draining to begin", async || {
+        (refusal(gateway.post("nobody", CHAT, &chat())).await == "503 draining").then_some(())
+    })
+    .await;
     assert_eq!(refusal(gateway.post("a", CHAT, &chat())).await, "503 draining");
     assert_eq!(gateway.admin("/healthz").await.status(), 200);
     stream.finish().await;
@@ -23,7 +26,7 @@ async fn g14_sigterm_fails_readiness_finishes_what_it_took_and_exits() {
 }
 
 #[tokio::test]
-async fn g14_a_reload_keeps_streams_waiters_and_bucket_levels() {
+async fn a_reload_keeps_streams_waiters_and_bucket_levels() {
     let patch = merged(one_slot(json!({})), limits(json!({"requests_per_minute": 1})));
     let (mut backend, gateway) = pair(patch.clone()).await;
     let (stream, reply) = gateway.open_stream(&mut backend, "a").await;

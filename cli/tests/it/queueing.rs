@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use crate::harness::*;
 
 #[tokio::test]
-async fn g3_only_the_end_of_a_stream_frees_its_slot() {
+async fn only_the_end_of_a_stream_frees_its_slot() {
     let (mut backend, gateway) = pair(one_slot(json!({}))).await;
     let (stream, _reply) = gateway.open_stream(&mut backend, "a").await;
     pause(3000).await;
@@ -19,7 +19,7 @@ async fn g3_only_the_end_of_a_stream_frees_its_slot() {
 }
 
 #[tokio::test]
-async fn g11_retry_after_is_the_time_until_a_slot_frees() {
+async fn retry_after_is_the_time_until_a_slot_frees() {
     let (_mock, url) = mock(&["--step-ms", "100"]).await;
     let gateway = Gateway::start(&config(&url, one_slot(json!({"max_queue": 0})))).await;
     let mut running =
@@ -34,7 +34,7 @@ async fn g11_retry_after_is_the_time_until_a_slot_frees() {
 }
 
 #[tokio::test]
-async fn g12_a_newcomer_is_not_behind_another_tenant_s_backlog() {
+async fn a_newcomer_is_not_behind_another_tenant_s_backlog() {
     let (mut backend, gateway) = pair(merged(
         one_slot(json!({})),
         json!({"classes": [{"name": "only", "queue_timeout": "1m"}]}),
@@ -50,7 +50,7 @@ async fn g12_a_newcomer_is_not_behind_another_tenant_s_backlog() {
 }
 
 #[tokio::test]
-async fn g13_expired_waiters_leave_nothing_behind() {
+async fn expired_waiters_leave_nothing_behind() {
     let (mut backend, gateway) = pair(merged(
         one_slot(json!({})),
         json!({"classes": [{"name": "only", "queue_timeout": "500ms"}]}),
@@ -68,7 +68,7 @@ async fn g13_expired_waiters_leave_nothing_behind() {
 }
 
 #[tokio::test]
-async fn g15_frozen_engine_metrics_do_not_open_the_gate() {
+async fn frozen_engine_metrics_do_not_open_the_gate() {
     let mut backend = Backend::start().await;
     *backend.metrics.lock().unwrap() =
         "vllm:num_requests_running 0\nvllm:num_requests_waiting 0\nvllm:kv_cache_usage_perc 0\n"
@@ -90,7 +90,7 @@ async fn g15_frozen_engine_metrics_do_not_open_the_gate() {
 }
 
 #[tokio::test]
-async fn g17_a_full_queue_refuses_a_large_body_from_its_headers() {
+async fn a_full_queue_refuses_a_large_body_from_its_headers() {
     let (mut backend, gateway) = pair(one_slot(json!({"max_queue": 1}))).await;
     let _held = gateway.open_stream(&mut backend, "a").await;
     let _waiting = gateway.queue(gateway.post("a", CHAT, &chat())).await;

@@ -39,14 +39,14 @@ async fn limits_hold_across_gateways(redis: Value) {
 }
 
 #[tokio::test]
-async fn g5_holds_across_gateways() {
+async fn a_key_s_cap_holds_across_gateways() {
     let redis = Redis::start().await;
     limits_hold_across_gateways(json!({"url": redis.url()})).await;
     redis.has_no_leases().await;
 }
 
 #[tokio::test]
-async fn g16_ten_a_minute_means_ten_over_three_gateways() {
+async fn ten_a_minute_means_ten_over_three_gateways() {
     let (redis, backend, gateways) = trio(limits(json!({"requests_per_minute": 10}))).await;
     backend.automate(async |call| call.ok());
     assert_eq!(served_of_30(&gateways).await, 10);
@@ -214,4 +214,47 @@ async fn a_new_guess_at_the_number_of_gateways_does_not_stop_reloads() {
     std::fs::write(&gateway.file, next.to_string()).unwrap();
     gateway.reaches("config_reloads_total", &[], 1.0).await;
     gateway.round_trip(&mut backend, "new").await;
+}
+
+/// The fixture is what release 0.1.0 held in Redis during one stream, with its times and port as placeholders.
+#[tokio::test]
+async fn buckets_leases_and_summaries_that_release_0_1_0_stored_still_count() {
+    let (redis, mut backend) = (Redis::start().await, Backend::start().await);
+    let now = chrono::Utc::now().timestamp();
+    let stored = read("cli/tests/fixtures/0.1.0/redis.txt")
+        .replace("NOW", &now.to_string())
+        .replace("LATER", &(now + 600).to_string())
+        .replace("PORT", backend.url.rsplit(':').next().unwrap());
+    let loaded = finish(std::process::Command::new("redis-cli").args(["-p", &redis.port]), &stored);
+    assert_eq!(loaded.unwrap(), "2\n2\n1\n1\n1\n");
+    let summary = stored.lines().last().unwrap().split_once("{\"pools").unwrap().1;
+    let summary = format!("{{\"pools{}", summary.trim_end_matches('\''));
+    let opened: anteroom_admission::Summary = serde_json::from_str(&summary).unwrap();
+    let rewritten: Value = serde_json::from_str(&serde_json::to_string(&opened).unwrap()).unwrap();
+    let released: Value = serde_json::from_str(&summary).unwrap();
+    for (field, value) in released["pools"][0].as_object().unwrap() {
+        assert_eq!(rewritten["pools"][0][field], *value);
+    }
+
+    let tenant =
+        json!({"name": "team a", "limits": {"tokens_per_minute": 1, "burst_tokens": 5000}});
+    let key = limits(json!({"requests_per_minute": 1, "burst_requests": 10, "max_concurrency": 1}));
+    let patch = merged(merged(one_slot(json!({})), key), json!({"tenants": tenant}));
+    let shared = merged(sharing(json!({"url": redis.url()})), patch);
+    let gateway = Gateway::start(&config(&backend.url, shared)).await;
+    gateway.reaches("replicas", &[], 2.0).await;
+    let hurried = |key| gateway.post(key, CHAT, &chat()).header("x-anteroom-queue-timeout-ms", "0");
+    let leases = |of: &str| {
+        stored.split(' ').find(|key| key.contains(of) && key.ends_with(":leases")).unwrap()
+    };
+
+    assert_eq!(refusal(hurried("b")).await, "429 queue_timeout");
+    redis.cli(&format!("del {}", leases(":backend:")));
+    gateway.round_trip(&mut backend, "b").await;
+    let refused = hurried("a").send().await.unwrap();
+    // Less this request's own reservation of one request and 53 tokens.
+    let left =
+        ["requests", "tokens"].map(|of| header(&refused, &format!("x-ratelimit-remaining-{of}")));
+    assert_eq!(left, ["8", "2945"]);
+    assert_eq!(error(refused).await, "429 rate_limit_concurrency");
 }

@@ -3,19 +3,18 @@
 use crate::harness::*;
 
 #[tokio::test]
-async fn g9_each_event_is_passed_on_before_the_next_exists() {
+async fn each_event_is_passed_on_before_the_next_exists() {
     let (mut backend, gateway) = pair(json!({})).await;
     let (stream, mut reply) = gateway.open_stream(&mut backend, "a").await;
     assert_eq!(header(&reply, "x-accel-buffering"), "no");
     for _ in 0..5 {
-        pause(200).await;
         stream.send(TOKEN).await;
         assert_eq!(reply.chunk().await.unwrap().unwrap(), TOKEN);
     }
 }
 
 #[tokio::test]
-async fn g10_large_bodies_arrive_intact_and_a_reply_is_not_held() {
+async fn large_bodies_arrive_intact_and_a_reply_is_not_held() {
     let (mut backend, gateway) = pair(json!({})).await;
     let body = json!({"input": "é\n".repeat(500_000)});
     let reply = go(gateway.post("a", "/v1/embeddings", &body));

@@ -1,179 +1,139 @@
 //! One backend, and sending a request to it.
 
-use std::pin::pin;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 
 use anteroom_admission::{BackendId, EngineReport, Health};
 use anteroom_config::BackendUrl;
+use anyhow::Context;
 use bytes::Bytes;
-use http::StatusCode;
-use httparse::Header;
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST};
+use http::{HeaderMap, HeaderValue, Method, Request, Response};
 use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
 
-use super::connections::{Idle, connect};
-use super::fleet::{Settings, Shared};
-use super::health::{Judge, Sign};
-use super::wire::{Connection, SendError};
-use crate::alarm::Alarm;
-use crate::lines::write_number;
-use crate::sharing::{Account, Names};
+use super::ResponseBody;
+use super::backend_set::PoolContext;
+use super::client::{Connection, IdleConnections, RequestBody, request_body};
+use super::health::{HealthTracker, Observation};
 
 pub struct Backend {
-    pub name: Arc<str>,
+    pub(super) name: Arc<str>,
     pub(super) url: BackendUrl,
-    /// The name that it knows itself by, which DNS discovery keeps apart from its address.
+    /// Its name for TLS and `Host`. Under DNS discovery the URL has only an address.
     pub(super) server_name: String,
-    host: String,
-    pub(super) shared: Arc<Shared>,
-    pub(super) idle: Idle,
+    host: Option<HeaderValue>,
+    pub(super) context: Arc<PoolContext>,
+    pub(super) idle: IdleConnections,
     id: OnceLock<BackendId>,
-    judge: Mutex<Judge>,
-    /// Lets the usual request end without taking `judge`.
-    is_clean: AtomicBool,
+    tracker: Mutex<HealthTracker>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
     /// Nothing was sent.
     Unreachable,
-    /// It may have taken the work.
+    /// The connection ended, and the backend may have taken the work.
     Broken,
     Timeout,
 }
 
-/// The connection that a reply is arriving on. Dropping it closes the connection.
-pub struct Link {
-    backend: Arc<Backend>,
-    pub connection: Connection,
-    /// How long the reply may pause.
-    pub silence: Duration,
-}
-
-impl Link {
-    pub fn succeeded(self, was_stream: bool) {
-        self.backend.idle.put(self.connection, was_stream);
-        if !self.backend.is_clean.load(Relaxed) {
-            self.backend.see(Sign::Served, "");
-        }
-    }
-
-    pub fn failed(self) {
-        self.backend.see(Sign::Failed, "requests keep failing");
-    }
-}
-
 impl Backend {
-    pub(super) fn new(url: BackendUrl, server_name: String, shared: Arc<Shared>) -> Self {
+    pub(super) fn new(url: BackendUrl, server_name: String, context: Arc<PoolContext>) -> Self {
         let authority = BackendUrl { host: server_name.clone(), ..url.clone() }.authority();
         Self {
             name: url.to_string().into(),
-            host: authority,
+            host: authority.try_into().ok(),
             url,
             server_name,
-            shared,
-            idle: Idle::default(),
+            context,
+            idle: IdleConnections::default(),
             id: OnceLock::new(),
-            judge: Mutex::default(),
-            is_clean: AtomicBool::new(true),
+            tracker: Mutex::default(),
         }
     }
 
-    /// Tells it its handle in admission, which stays the same while it is listed.
-    pub fn attach(&self, id: BackendId) {
+    /// Tells it its id in the scheduler, which stays the same while it is listed.
+    pub(super) fn set_id(&self, id: BackendId) {
         let _ = self.id.set(id);
     }
 
-    /// Its account in Redis, if it has a fixed cap.
-    pub fn shared_cap(&self, names: &Names) -> Option<Account> {
-        let pool = &self.shared.settings.load().pool;
-        pool.max_concurrency_per_backend.map(|cap| names.backend(&pool.name, &self.name, cap))
-    }
-
-    /// A request's line and headers. `lines` must hold none of those written here.
-    pub(super) fn head(
-        &self,
-        settings: &Settings,
-        method: &str,
-        path: &str,
-        lines: &[u8],
-        body: &[Bytes],
-    ) -> Vec<u8> {
-        let mut head = Vec::with_capacity(256 + lines.len());
-        for part in [method, " ", &self.url.prefix, path, " HTTP/1.1\r\nhost: ", &self.host] {
-            head.extend_from_slice(part.as_bytes());
-        }
-        head.extend_from_slice(b"\r\ncontent-length: ");
-        write_number(&mut head, body.iter().map(|piece| piece.len() as u64).sum());
-        if let Some(key) = &settings.authorization {
-            head.extend_from_slice(b"\r\nauthorization: ");
-            head.extend_from_slice(key.as_bytes());
-        }
-        head.extend_from_slice(b"\r\n");
-        head.extend_from_slice(lines);
-        head.extend_from_slice(b"\r\n");
-        head
-    }
-
-    /// Returns when the reply's headers have come, with what `read` makes of them. `sending` is
-    /// called before the first byte goes.
-    pub async fn post<T>(
+    /// Returns when the reply's headers have come. `on_send` is called once there is a connection,
+    /// before the first byte goes.
+    pub async fn post(
         self: Arc<Self>,
         path: &str,
-        lines: &[u8],
+        headers: &HeaderMap,
         body: &[Bytes],
-        read: impl Fn(&[Header<'_>]) -> T + Copy,
-        alarm: &mut Alarm,
-        mut sending: impl FnMut(),
-    ) -> Result<(StatusCode, T, Link), Failure> {
-        let (head, timeouts) = {
-            let settings = self.shared.settings.load();
-            (self.head(&settings, "POST", path, lines, body), settings.pool.timeouts)
-        };
+        mut on_send: impl FnMut(),
+    ) -> Result<Response<ResponseBody>, Failure> {
+        let timeouts = self.context.settings.load().pool.timeouts;
         loop {
+            let request = self.request(Method::POST, path, headers.clone(), body)?;
             let reused = self.idle.take();
-            let is_fresh = reused.is_none();
+            let is_reused = reused.is_some();
             let mut connection = match reused {
                 Some(connection) => connection,
-                None => Box::pin(self.connect()).await.ok_or(Failure::Unreachable)?,
+                None => Box::pin(self.connect()).await?,
             };
-            sending();
-            let deadline = Instant::now() + timeouts.response.0;
-            let sent =
-                alarm.within(deadline.into(), pin!(connection.send(&head, body, read))).await;
-            let (failure, why) = match sent {
-                Some(Ok((status, headers))) => {
-                    return Ok((
-                        status,
-                        headers,
-                        Link { backend: self, connection, silence: timeouts.silence.0 },
-                    ));
-                }
-                Some(Err(SendError::Unsent)) if !is_fresh => continue,
-                Some(Err(_)) => (Failure::Broken, "it closes connections without answering"),
-                None => (Failure::Timeout, "requests time out"),
+            on_send();
+            let sent = connection.sender.try_send_request(request);
+            let (failure, why) = match timeout(timeouts.response.0, sent).await {
+                Ok(Ok(response)) => return Ok(ResponseBody::wrap(response, self, connection)),
+                // The backend had closed the idle connection, and got none of the request.
+                Ok(Err(error)) if is_reused && error.message().is_some() => continue,
+                Ok(Err(_)) => (Failure::Broken, "it closes connections without answering"),
+                Err(_) => (Failure::Timeout, "requests time out"),
             };
-            self.see(Sign::Failed, why);
+            self.observe(Observation::Failed, why);
             return Err(failure);
         }
     }
 
-    pub(super) async fn connect(&self) -> Option<Connection> {
-        let opened = connect(&self.url, &self.server_name, &self.shared.settings.load_full()).await;
-        opened.map_err(|error| self.see(Sign::Unreachable, &format!("{error:#}"))).ok()
+    /// Adds the backend's path prefix, host and key, and the body's length.
+    pub(super) fn request(
+        &self,
+        method: Method,
+        path: &str,
+        mut headers: HeaderMap,
+        body: &[Bytes],
+    ) -> Result<Request<RequestBody>, Failure> {
+        let authorization = self.context.settings.load().authorization.clone();
+        headers.extend(self.host.clone().map(|host| (HOST, host)));
+        headers.extend(authorization.map(|key| (AUTHORIZATION, key)));
+        headers.insert(CONTENT_LENGTH, body.iter().map(Bytes::len).sum::<usize>().into());
+        let request = Request::builder().method(method).uri([&self.url.prefix, path].concat());
+        let mut request = request.body(request_body(body)).map_err(|error| {
+            self.observe(Observation::Unreachable, &format!("its path is not valid: {error}"));
+            Failure::Unreachable
+        })?;
+        *request.headers_mut() = headers;
+        Ok(request)
+    }
+
+    pub(super) async fn connect(&self) -> Result<Connection, Failure> {
+        let settings = self.context.settings.load_full();
+        let open = async {
+            let connecting = (settings.connector)(self.url.clone(), self.server_name.clone());
+            let connecting = timeout(settings.pool.timeouts.connect.0, connecting);
+            let transport = connecting.await.context("connecting timed out")??;
+            anyhow::Ok(Connection::over(transport).await?)
+        };
+        open.await.map_err(|error| {
+            self.observe(Observation::Unreachable, &format!("{error:#}"));
+            Failure::Unreachable
+        })
     }
 
     pub(super) fn health(&self) -> Health {
-        self.judge.lock().health
+        self.tracker.lock().health
     }
 
-    pub(super) fn see(&self, sign: Sign, why: &str) {
-        let mut judge = self.judge.lock();
-        let before = judge.health;
-        judge.see(Instant::now(), sign);
-        self.is_clean.store(judge.is_clean(), Relaxed);
-        let (health, backend) = (judge.health, &*self.name);
+    /// Updates its health. `why` is logged if this takes it out of rotation.
+    pub(super) fn observe(&self, observation: Observation, why: &str) {
+        let mut tracker = self.tracker.lock();
+        let before = tracker.health;
+        tracker.observe(Instant::now().into_std(), observation);
+        let (health, backend) = (tracker.health, &*self.name);
         if health == before {
             return;
         }
@@ -181,19 +141,15 @@ impl Backend {
             Health::Up => tracing::info!(backend, "backend is up"),
             _ => tracing::warn!(backend, ?health, why, "backend is out of rotation"),
         }
-        // Under the judge's lock, so that admission hears of changes in their order.
+        // Under the tracker's lock, so that the scheduler hears of changes in their order.
         if let Some(&id) = self.id.get() {
-            self.shared
-                .desk
-                .decide(|admission, now| admission.set_health(now, self.shared.pool, id, health));
+            self.context.scheduler.set_health(self.context.pool, id, health);
         }
     }
 
     pub(super) fn report(&self, report: EngineReport) {
         if let Some(&id) = self.id.get() {
-            self.shared
-                .desk
-                .decide(|admission, now| admission.report(now, self.shared.pool, id, report));
+            self.context.scheduler.report(self.context.pool, id, report);
         }
     }
 }

@@ -14,7 +14,7 @@ const DNS_INTERVAL: Duration = Duration::from_secs(2);
 const KUBERNETES_RETRY: Duration = Duration::from_secs(5);
 const MAX_BACKENDS: usize = 10_000;
 
-/// Each backend's own name and its URL; `None` when the source could not be asked.
+/// Each backend's server name and its URL; `None` when the source could not be asked.
 pub type Found = Option<Vec<(String, BackendUrl)>>;
 
 pub async fn follow_dns(url: BackendUrl, report: impl Fn(Found)) {

@@ -80,6 +80,18 @@ fn is_total(sample: &Sample) -> bool {
         && is_first("pp_rank")
 }
 
+/// For `make fuzz`: whatever the page, pacing is given only finite figures of zero or more.
+#[cfg(feature = "fuzz")]
+pub fn fuzz_engine_metrics(input: &[u8]) {
+    let Some(report) = read(&String::from_utf8_lossy(input)) else { return };
+    let figures =
+        [report.running, report.waiting, report.kv_usage, report.kv_tokens, Some(report.activity)];
+    assert!(
+        figures.into_iter().flatten().all(|figure| (0.0..=f64::MAX).contains(&figure)),
+        "{report:?}"
+    );
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,4 +1,4 @@
-//! Judges a backend from its probes and from how requests fare. It is told the time.
+//! Decides a backend's health from its probes and from how its requests end. It is told the time.
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ const FIRST_EJECTION: Duration = Duration::from_secs(5);
 const LONGEST_EJECTION: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sign {
+pub enum Observation {
     ProbePassed,
     /// It answered that it is not ready.
     ProbeFailed,
@@ -23,39 +23,35 @@ pub enum Sign {
 }
 
 #[derive(Default)]
-pub struct Judge {
+pub struct HealthTracker {
     pub health: Health,
     failures: u32,
     timeouts: u32,
+    /// When the latest ejection began, and its length.
     ejection: Option<(Instant, Duration)>,
 }
 
-impl Judge {
-    /// Whether a success would change nothing.
-    pub fn is_clean(&self) -> bool {
-        self.health == Health::Up && self.failures == 0 && self.ejection.is_none()
-    }
-
-    pub fn see(&mut self, now: Instant, sign: Sign) {
+impl HealthTracker {
+    pub fn observe(&mut self, now: Instant, observation: Observation) {
         let ejected = self.ejection.is_some_and(|(since, length)| now < since + length);
-        self.timeouts = match sign {
-            Sign::ProbeTimedOut => self.timeouts.saturating_add(1),
-            Sign::Failed => self.timeouts,
+        self.timeouts = match observation {
+            Observation::ProbeTimedOut => self.timeouts.saturating_add(1),
+            Observation::Failed => self.timeouts,
             _ => 0,
         };
-        self.health = match sign {
-            Sign::ProbePassed if ejected => Health::Suspect,
-            Sign::ProbePassed => Health::Up,
-            Sign::ProbeFailed => Health::Down,
-            Sign::ProbeTimedOut if self.timeouts >= TIMEOUTS_TO_GO_DOWN => Health::Down,
-            Sign::ProbeTimedOut => self.health,
-            Sign::Unreachable => Health::Suspect,
-            Sign::Served => {
+        self.health = match observation {
+            Observation::ProbePassed if ejected => Health::Suspect,
+            Observation::ProbePassed => Health::Up,
+            Observation::ProbeFailed => Health::Down,
+            Observation::ProbeTimedOut if self.timeouts >= TIMEOUTS_TO_GO_DOWN => Health::Down,
+            Observation::ProbeTimedOut => self.health,
+            Observation::Unreachable => Health::Suspect,
+            Observation::Served => {
                 (self.failures, self.ejection) = (0, None);
-                // A server that is shutting down says so while it finishes its streams.
+                // A server that is shutting down fails its probe while it finishes its streams.
                 if self.health == Health::Down { Health::Down } else { Health::Up }
             }
-            Sign::Failed => {
+            Observation::Failed => {
                 self.failures = self.failures.saturating_add(1);
                 if self.failures < FAILURES_TO_EJECT || ejected {
                     return;
@@ -72,14 +68,14 @@ impl Judge {
 
 #[cfg(test)]
 mod tests {
-    use super::{Sign::*, *};
+    use super::{Observation::*, *};
 
     #[test]
     fn a_backend_that_passes_probes_but_fails_requests_stays_out_longer_each_time() {
-        let (start, mut judge) = (Instant::now(), Judge::default());
-        let mut see = |second, sign| {
-            judge.see(start + Duration::from_secs(second), sign);
-            judge.health
+        let (start, mut tracker) = (Instant::now(), HealthTracker::default());
+        let mut see = |second, observation| {
+            tracker.observe(start + Duration::from_secs(second), observation);
+            tracker.health
         };
         assert_eq!(
             [see(0, Failed), see(0, Failed), see(0, Failed)],

@@ -1,13 +1,20 @@
 //! The backends: who they are, whether they are well, and connections to them.
 
 mod backend;
-mod connections;
+mod backend_set;
+mod client;
+mod connector;
 mod discovery;
-pub mod engine_metrics;
-mod fleet;
+mod engine_metrics;
 mod health;
 mod probe;
-mod wire;
+mod response;
+mod settings;
 
-pub use backend::{Backend, Failure, Link};
-pub use fleet::{Fleet, Settings};
+pub use backend::Failure;
+pub use backend_set::BackendSet;
+pub use connector::read_certificates;
+#[cfg(feature = "fuzz")]
+pub use engine_metrics::fuzz_engine_metrics;
+pub use response::ResponseBody;
+pub use settings::Settings;

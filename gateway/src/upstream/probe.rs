@@ -1,18 +1,22 @@
 //! Asks a backend, over a connection of its own, for its health, its models and its metrics.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anteroom_admission::Health;
-use http::StatusCode;
+use anteroom_protocol::MODELS;
+use bytes::Bytes;
+use http::{HeaderMap, Method, StatusCode};
+use http_body_util::{BodyExt, Limited};
 use serde::Deserialize;
 use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
 
-use super::connections::Idle;
-use super::fleet::Models;
-use super::health::Sign;
-use super::{Backend, engine_metrics};
-use crate::inbound::route::MODELS;
+use super::backend::{Backend, Failure};
+use super::backend_set::Models;
+use super::client::IdleConnections;
+use super::engine_metrics;
+use super::health::Observation;
 
 /// vLLM's metrics page is about 55 KB for each engine of a pod.
 const MAX_PAGE: usize = 4 << 20;
@@ -27,25 +31,26 @@ pub async fn watch(backend: Arc<Backend>, probed: watch::Sender<bool>) {
 }
 
 async fn watch_health(backend: &Backend, probed: watch::Sender<bool>) {
-    let (idle, mut models_read) = (Idle::default(), None::<Instant>);
+    let (idle, mut models_read) = (IdleConnections::default(), None::<Instant>);
     loop {
-        let settings = backend.shared.settings.load_full();
+        let settings = backend.context.settings.load_full();
         let was_up = backend.health() == Health::Up;
         match get(backend, &idle, &settings.pool.health.path).await {
             Ok((status, _)) if status.is_server_error() => {
-                backend.see(Sign::ProbeFailed, &format!("its health is {status}"))
+                backend.observe(Observation::ProbeFailed, &format!("its health is {status}"))
             }
             Ok(_) => {
                 let is_due = !was_up || models_read.is_none_or(|at| at.elapsed() > MODELS_INTERVAL);
                 if is_due && read_models(backend, &idle).await {
                     models_read = Some(Instant::now());
                 }
-                backend.see(Sign::ProbePassed, "");
+                backend.observe(Observation::ProbePassed, "");
             }
-            Err(Sign::ProbeTimedOut) => {
-                backend.see(Sign::ProbeTimedOut, "its health does not answer")
+            Err(Failure::Timeout | Failure::Broken) => {
+                backend.observe(Observation::ProbeTimedOut, "its health does not answer")
             }
-            Err(_) => {}
+            // Connecting has already noted this.
+            Err(Failure::Unreachable) => {}
         }
         probed.send_replace(true);
         backend.idle.close_stale();
@@ -54,7 +59,7 @@ async fn watch_health(backend: &Backend, probed: watch::Sender<bool>) {
 }
 
 /// Returns whether the backend gave a definite answer.
-async fn read_models(backend: &Backend, idle: &Idle) -> bool {
+async fn read_models(backend: &Backend, idle: &IdleConnections) -> bool {
     #[derive(Deserialize)]
     struct List {
         data: Vec<Model>,
@@ -64,7 +69,7 @@ async fn read_models(backend: &Backend, idle: &Idle) -> bool {
         id: String,
         max_model_len: Option<u64>,
     }
-    if backend.shared.settings.load().pool.models.is_some() {
+    if backend.context.settings.load().pool.models.is_some() {
         return false;
     }
     let Ok((status, body)) = get(backend, idle, MODELS).await else { return false };
@@ -75,7 +80,7 @@ async fn read_models(backend: &Backend, idle: &Idle) -> bool {
                 .into_iter()
                 .take(MAX_MODELS)
                 .map(|model| (model.id.into(), model.max_model_len));
-            backend.shared.learn_models(&backend.name, models.collect::<Models>());
+            backend.context.learn_models(&backend.name, models.collect::<Models>());
         }
         Err(_) => {
             tracing::warn!(backend = &*backend.name, %status, "backend lists no models; set the pool's `models`")
@@ -85,9 +90,9 @@ async fn read_models(backend: &Backend, idle: &Idle) -> bool {
 }
 
 async fn watch_metrics(backend: &Backend) {
-    let idle = Idle::default();
+    let idle = IdleConnections::default();
     loop {
-        let pool = &backend.shared.settings.load_full().pool;
+        let pool = &backend.context.settings.load_full().pool;
         let mut pause = METRICS_INTERVAL;
         if pool.engine_metrics
             && pool.max_concurrency_per_backend.is_none()
@@ -106,21 +111,22 @@ async fn watch_metrics(backend: &Backend) {
     }
 }
 
-async fn get(backend: &Backend, idle: &Idle, path: &str) -> Result<(StatusCode, Vec<u8>), Sign> {
+async fn get(
+    backend: &Backend,
+    idle: &IdleConnections,
+    path: &str,
+) -> Result<(StatusCode, Bytes), Failure> {
+    let request = backend.request(Method::GET, path, HeaderMap::new(), &[])?;
     let mut connection = match idle.take() {
         Some(connection) => connection,
-        None => backend.connect().await.ok_or(Sign::Unreachable)?,
+        None => backend.connect().await?,
     };
-    let head = backend.head(&backend.shared.settings.load(), "GET", path, &[], &[]);
     let fetch = async {
-        Some((
-            connection.send(&head, &[], |_| ()).await.ok()?.0,
-            connection.collect(MAX_PAGE).await?,
-        ))
+        let (head, body) = connection.sender.send_request(request).await.ok()?.into_parts();
+        Some((head.status, Limited::new(body, MAX_PAGE).collect().await.ok()?.to_bytes()))
     };
-    let timeout = backend.shared.settings.load().pool.health.timeout.0;
-    let page =
-        tokio::time::timeout(timeout, fetch).await.ok().flatten().ok_or(Sign::ProbeTimedOut)?;
+    let limit = backend.context.settings.load().pool.health.timeout.0;
+    let page = timeout(limit, fetch).await.map_err(|_| Failure::Timeout)?.ok_or(Failure::Broken)?;
     idle.put(connection, false);
     Ok(page)
 }

@@ -51,11 +51,9 @@ pub async fn within<T>(
     }
 }
 
-pub const CARGO_BUILT: &str = env!("CARGO_BIN_EXE_anteroom");
-
 /// The binary under test: the one that `ANTEROOM_BINARY` names, or else cargo's.
 pub fn binary() -> String {
-    std::env::var("ANTEROOM_BINARY").unwrap_or_else(|_| CARGO_BUILT.to_owned())
+    std::env::var("ANTEROOM_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_anteroom").to_owned())
 }
 
 pub fn anteroom(args: &[&str]) -> Command {
@@ -211,7 +209,7 @@ pub fn direct() -> reqwest::Client {
     reqwest::Client::builder().no_proxy().build().unwrap()
 }
 
-/// Clients whose requests are the usual HTTP/1.1, HTTP/1.1 that is left to hyper, and HTTP/2.
+/// Clients whose requests are plain HTTP/1.1, HTTP/1.1 that offers an upgrade, and HTTP/2.
 pub fn every_protocol() -> [reqwest::Client; 3] {
     let builder = || reqwest::Client::builder().no_proxy();
     let upgrade = [(reqwest::header::UPGRADE, "h2c".parse().unwrap())].into_iter().collect();

@@ -1,0 +1,185 @@
+//! Every error that the gateway itself gives: its status, code, headers and body.
+
+use std::borrow::Cow;
+
+use anteroom_admission::{Reason, Refusal, Seconds};
+use anteroom_config::{ByteSize, Span};
+use anteroom_protocol::{ApiError, Dialect, InvalidRequest, MODELS, ROUTES};
+use bytes::Bytes;
+use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderValue, Response, StatusCode};
+
+use super::json_response;
+use crate::scheduler::Denial;
+use crate::telemetry::{Outcome, Record};
+
+/// Stands in for "never" in `Retry-After`.
+const A_DAY: Seconds = 86_400.0;
+
+#[derive(Clone, Debug)]
+pub enum Rejection {
+    Invalid(InvalidRequest),
+    BodyTooLarge(ByteSize),
+    SlowBody(Span),
+    /// The client left while sending it, or framed it wrongly.
+    BrokenBody,
+    InvalidKey,
+    ModelNotAllowed,
+    ModelNotFound,
+    UnknownRoute,
+    Refused(Refusal),
+    /// Request bodies fill the memory allowed for them. Holds the time until a retry.
+    OutOfMemory(Seconds),
+    Draining,
+    /// Redis is lost, and the gateway is set to refuse.
+    LimitsUnavailable,
+    BackendError(Cow<'static, str>),
+    BackendTimeout,
+}
+
+impl From<Refusal> for Rejection {
+    fn from(refusal: Refusal) -> Self {
+        match refusal.reason {
+            Reason::KeyRemoved => Self::InvalidKey,
+            Reason::PoolRemoved => Self::ModelNotFound,
+            _ => Self::Refused(refusal),
+        }
+    }
+}
+
+impl From<Denial> for Rejection {
+    fn from(denial: Denial) -> Self {
+        match denial {
+            Denial::Refused(refusal) => refusal.into(),
+            Denial::LimitsUnavailable => Self::LimitsUnavailable,
+        }
+    }
+}
+
+impl From<InvalidRequest> for Rejection {
+    fn from(invalid: InvalidRequest) -> Self {
+        Self::Invalid(invalid)
+    }
+}
+
+impl Rejection {
+    pub(super) fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::Invalid(InvalidRequest::new(None, message))
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        match self {
+            Self::BrokenBody => Outcome::CLIENT_CLOSED,
+            _ => Outcome(self.status_and_code().1),
+        }
+    }
+
+    fn status_and_code(&self) -> (StatusCode, &'static str) {
+        match self {
+            Self::Invalid(_) | Self::BrokenBody => (StatusCode::BAD_REQUEST, "invalid_request"),
+            Self::SlowBody(_) => (StatusCode::REQUEST_TIMEOUT, "request_timeout"),
+            Self::BodyTooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
+            Self::InvalidKey => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Self::ModelNotAllowed => (StatusCode::FORBIDDEN, "model_not_allowed"),
+            Self::ModelNotFound => (StatusCode::NOT_FOUND, "model_not_found"),
+            Self::UnknownRoute => (StatusCode::NOT_FOUND, "unknown_route"),
+            Self::Refused(Refusal { reason: Reason::NoBackend, .. }) => {
+                (StatusCode::SERVICE_UNAVAILABLE, Reason::NoBackend.code())
+            }
+            Self::Refused(refusal) => (StatusCode::TOO_MANY_REQUESTS, refusal.reason.code()),
+            Self::OutOfMemory(_) => (StatusCode::TOO_MANY_REQUESTS, Reason::QueueFull.code()),
+            Self::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
+            Self::LimitsUnavailable => (StatusCode::SERVICE_UNAVAILABLE, "limits_unavailable"),
+            Self::BackendError(_) => (StatusCode::BAD_GATEWAY, "backend_error"),
+            Self::BackendTimeout => (StatusCode::GATEWAY_TIMEOUT, "backend_timeout"),
+        }
+    }
+
+    fn retry_after(&self) -> Option<Seconds> {
+        match self {
+            Self::Refused(Refusal { reason: Reason::ExceedsLimit, .. }) => None,
+            Self::Refused(refusal) => Some(refusal.retry_after.min(A_DAY)),
+            Self::OutOfMemory(wait) => Some(*wait),
+            // The gateway tries Redis twice a second.
+            Self::LimitsUnavailable => Some(rand::random_range(0.5..2.0)),
+            // Another gateway can take it at once.
+            Self::Draining => Some(rand::random_range(0.05..0.5)),
+            _ => None,
+        }
+    }
+
+    fn message(&self) -> Cow<'_, str> {
+        match self {
+            Self::Invalid(InvalidRequest { message, .. }) | Self::BackendError(message) => Cow::Borrowed(message),
+            Self::BodyTooLarge(limit) => format!("The body is over the limit of {} bytes; send less.", limit.0).into(),
+            Self::SlowBody(limit) => format!("The body did not arrive within {limit}; send it again.").into(),
+            Self::BrokenBody => "The request body broke off.".into(),
+            Self::InvalidKey => {
+                "The API key is missing or unknown. Send it as `Authorization: Bearer` or `x-api-key`.".into()
+            }
+            Self::ModelNotAllowed => format!("This key may not use that model. Name one from GET {MODELS}.").into(),
+            Self::ModelNotFound => format!("No such model is served here. Name one from GET {MODELS}.").into(),
+            Self::UnknownRoute => {
+                let paths = ROUTES.map(|route| route.path).join(", ");
+                format!("No such route. Use GET {MODELS}, or POST to {paths}.").into()
+            }
+            Self::Refused(refusal) => advice(refusal).into(),
+            Self::OutOfMemory(_) => "The gateway's memory for requests is full. Retry after the time in Retry-After.".into(),
+            Self::Draining => "This gateway is shutting down. Retry on a new connection.".into(),
+            Self::LimitsUnavailable => "The gateway cannot check this key's limits just now. Retry shortly.".into(),
+            Self::BackendTimeout => "The model server stopped answering. Retry, or ask for less output.".into(),
+        }
+    }
+
+    pub(super) fn error<'a>(&'a self, request_id: &'a str) -> ApiError<'a> {
+        let (status, code) = self.status_and_code();
+        let param = if let Self::Invalid(invalid) = self { invalid.param.as_deref() } else { None };
+        ApiError { status: status.as_u16(), code, message: self.message(), param, request_id }
+    }
+
+    /// As a whole reply. Notes its status and its retry time in `record`.
+    #[cold]
+    pub fn response(&self, dialect: Dialect, record: &mut Record) -> Response<Bytes> {
+        let body = self.error(record.id.as_str()).body(dialect);
+        let mut response = json_response(self.status_and_code().0, &body, dialect, record);
+        let headers = response.headers_mut();
+        record.retry_after = self.retry_after();
+        if let Some(wait) = record.retry_after {
+            headers.insert(RETRY_AFTER, (wait.ceil() as u64).into());
+            headers.insert("retry-after-ms", ((wait * 1000.0).ceil() as u64).into());
+        }
+        match self {
+            Self::Refused(refusal) if refusal.retry_after > Refusal::LONGEST_OBEYED => {
+                headers.insert("x-should-retry", HeaderValue::from_static("false"));
+            }
+            Self::InvalidKey => {
+                _ = headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
+            }
+            _ => {}
+        }
+        response
+    }
+}
+
+fn advice(refusal: &Refusal) -> String {
+    let cause = match refusal.reason {
+        Reason::RateRequests => "This key or its tenant is over its requests per minute",
+        Reason::RateTokens => "This key or its tenant is over its tokens per minute",
+        Reason::Concurrency => "This key or its tenant has as many requests running as it may",
+        Reason::ExceedsLimit => {
+            return "The prompt is more than this key's token limit ever allows. Shorten it, or ask \
+                    for a higher limit."
+                .to_owned();
+        }
+        Reason::QueueFull => "The model is busy and its queue is full",
+        Reason::QueueTimeout => "The model was busy for as long as this request may wait",
+        Reason::Overloaded => "The model is too busy to answer this request in time",
+        Reason::NoBackend | Reason::KeyRemoved | Reason::PoolRemoved => {
+            "No server for this model is available"
+        }
+    };
+    match refusal.retry_after {
+        wait if wait.is_finite() => format!("{cause}. Retry in {wait:.2} s."),
+        _ => format!("{cause}, which is 0. Ask for a higher limit."),
+    }
+}

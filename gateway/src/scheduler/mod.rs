@@ -1,0 +1,163 @@
+//! Admission in real time. A request gets a [`Permit`] here, whether its limits are kept in this
+//! process or shared with other gateways in Redis.
+
+mod driver;
+mod permit;
+mod redis;
+
+use std::sync::Arc;
+
+use anteroom_admission::{
+    Arrival, BackendId, EngineReport, Health, KeyId, PoolId, PoolSignals, Quota, Refusal, Seconds,
+};
+use anteroom_config::Config;
+
+use self::driver::Driver;
+pub use self::permit::Permit;
+use self::redis::{Account, Address, SharedLimits};
+use crate::telemetry::{Record, RedisStatus, TenantLoad};
+
+pub struct Scheduler {
+    driver: Arc<Driver>,
+    shared: Option<Arc<SharedLimits>>,
+}
+
+/// Why a request gets no permit.
+#[derive(Clone, Copy, Debug)]
+pub enum Denial {
+    Refused(Refusal),
+    /// Redis is lost, and the gateway is set to refuse.
+    LimitsUnavailable,
+}
+
+/// A key, as the scheduler knows it.
+pub struct KeyHandle {
+    id: KeyId,
+    /// The key's and its tenant's, if limits are shared.
+    accounts: Option<Box<[Account; 2]>>,
+}
+
+impl KeyHandle {
+    pub fn id(&self) -> KeyId {
+        self.id
+    }
+}
+
+/// The handles of a configuration's entries, in its order.
+pub struct Handles {
+    /// By tenant, then key.
+    pub keys: Vec<Vec<KeyHandle>>,
+    pub pools: Vec<PoolId>,
+}
+
+impl Scheduler {
+    /// Spawns its timer and its Redis tasks on the current runtime. `instance` names this process
+    /// to other gateways.
+    pub fn start(config: &Config, instance: &str) -> anyhow::Result<Self> {
+        let driver = Arc::<Driver>::default();
+        let start_shared = |redis| SharedLimits::start(redis, instance, driver.clone());
+        let shared = config.redis.as_ref().map(start_shared).transpose()?;
+        let timer = driver.clone();
+        tokio::spawn(async move { timer.run_timer().await });
+        Ok(Self { driver, shared })
+    }
+
+    /// Checks what [`start`](Self::start) could fail on.
+    pub fn verify(config: &Config) -> anyhow::Result<()> {
+        config.redis.iter().try_for_each(|redis| Address::new(redis).map(drop))
+    }
+
+    pub fn configure(&self, config: &Config) -> Handles {
+        let ids = self.driver.configure(config);
+        let shared = self.shared.as_ref();
+        shared.inspect(|shared| shared.configure(config, &ids.pools));
+        let keys = config.tenants.iter().zip(ids.keys).map(|(tenant, ids)| {
+            let handles = tenant.keys.iter().zip(ids).map(|(key, id)| KeyHandle {
+                id,
+                accounts: shared.map(|shared| Box::new(shared.accounts(tenant, key))),
+            });
+            handles.collect()
+        });
+        Handles { keys: keys.collect(), pools: ids.pools }
+    }
+
+    /// Resolves once Redis has been tried, whatever came of it.
+    pub async fn warmed_up(&self) {
+        if let Some(shared) = &self.shared {
+            shared.attempted().await;
+        }
+    }
+
+    /// Sends Redis what is still unsettled, and stops counting as one of the gateways.
+    pub async fn leave(&self) {
+        if let Some(shared) = &self.shared {
+            shared.leave().await;
+        }
+    }
+
+    /// Reserves from the key's and the tenant's limits, and waits for a backend. The permit keeps
+    /// `record` up to date with the wait, the backend and the charge.
+    pub async fn admit<'a>(
+        &'a self,
+        key: &KeyHandle,
+        arrival: Arrival<'_>,
+        record: &'a mut Record,
+    ) -> Result<Permit<'a>, Denial> {
+        let shared = self.shared.as_ref().zip(key.accounts.as_deref());
+        let reservation = shared.map(|(shared, accounts)| shared.reservation(key.id, accounts));
+        Permit::acquire(&self.driver, reservation, arrival, record).await
+    }
+
+    /// A refusal that is certain whatever the body says. `pools` are those that it could be for.
+    pub fn precheck(
+        &self,
+        key: KeyId,
+        class: &str,
+        pools: &[PoolId],
+        bytes: u64,
+    ) -> Option<Refusal> {
+        self.driver.precheck(key, class, pools, bytes)
+    }
+
+    /// When to come back, for a request that the gateway has no memory to read.
+    pub fn retry_after_unread(&self, key: KeyId, class: &str, pools: &[PoolId]) -> Seconds {
+        self.driver.retry_after_unread(key, class, pools)
+    }
+
+    /// What is left in the key's buckets, unless they are in Redis and only a request can read them.
+    pub fn local_quota(&self, key: KeyId) -> Option<Quota> {
+        let is_shared = self.shared.as_ref().is_some_and(|shared| shared.is_connected());
+        (!is_shared).then(|| self.driver.quota(key))
+    }
+
+    /// Makes these the pool's backends, and returns their ids in order.
+    pub fn set_backends(&self, pool: PoolId, names: &[Arc<str>]) -> Vec<BackendId> {
+        self.driver.set_backends(pool, names)
+    }
+
+    pub fn set_health(&self, pool: PoolId, backend: BackendId, health: Health) {
+        self.driver.set_health(pool, backend, health);
+    }
+
+    /// Passes on a reading of the backend's own metrics.
+    pub fn report(&self, pool: PoolId, backend: BackendId, report: EngineReport) {
+        self.driver.report(pool, backend, report);
+    }
+
+    pub fn uptime(&self) -> Seconds {
+        self.driver.uptime()
+    }
+
+    pub fn signals(&self) -> Vec<PoolSignals> {
+        self.driver.signals()
+    }
+
+    /// The tenants with requests running or waiting, and those that `also` picks.
+    pub fn tenants(&self, also: &dyn Fn(&str) -> bool) -> Vec<TenantLoad> {
+        self.driver.tenants(also)
+    }
+
+    pub fn redis_status(&self) -> Option<RedisStatus> {
+        self.shared.as_ref().map(|shared| shared.status())
+    }
+}

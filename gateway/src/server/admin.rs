@@ -1,0 +1,63 @@
+//! The admin port: health, metrics, signals and the dashboard.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anteroom_admin::{Guard, Page};
+use anteroom_admission::Signals;
+use anteroom_config::Digest;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::response::Response;
+use axum::routing::get;
+use axum::{Json, Router};
+
+use super::gateway::Gateway;
+use super::shutdown::Phase;
+
+type Shared = State<Arc<Gateway>>;
+
+pub fn router(gateway: Arc<Gateway>, address: SocketAddr) -> Router {
+    let own = gateway.clone();
+    let guard = Guard {
+        token: Arc::new(move || {
+            let routing = own.frontend.routing();
+            routing.config.admin.token.as_ref().map(|token| Digest::of(token.expose().as_bytes()))
+        }),
+        is_loopback: address.ip().is_loopback(),
+        setting: "`admin.token` in the configuration",
+    };
+    let of_pool =
+        async |State(gateway): Shared, Path(pool): Path<String>| Json(overview(&gateway, &pool));
+    let data = Router::new()
+        .route("/signals", get(signals))
+        .route("/overview/", get(async |State(gateway): Shared| Json(overview(&gateway, ""))))
+        .route("/overview/{pool}", get(of_pool));
+    guard
+        .around(data, Page::Gateway)
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics))
+        .with_state(gateway)
+}
+
+async fn ready(State(gateway): Shared) -> (StatusCode, &'static str) {
+    match gateway.process.phase() {
+        Phase::Starting => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
+        Phase::Serving | Phase::HandingOver => (StatusCode::OK, "ok\n"),
+        Phase::Leaving | Phase::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining\n"),
+    }
+}
+
+async fn signals(State(gateway): Shared) -> Json<Signals> {
+    let (instance, scheduler) = (gateway.instance.clone(), &gateway.scheduler);
+    Json(Signals { instance, uptime: scheduler.uptime(), pools: scheduler.signals() })
+}
+
+async fn metrics(State(gateway): Shared) -> Response {
+    anteroom_admin::metrics(gateway.telemetry.render(gateway.status()))
+}
+
+fn overview(gateway: &Gateway, pool: &str) -> serde_json::Value {
+    let (config, status) = (&gateway.frontend.routing().config, gateway.status());
+    gateway.telemetry.overview(config, &status, &|also| gateway.scheduler.tenants(also), pool)
+}

@@ -1,0 +1,122 @@
+//! From start-up to exit: readiness, draining and handing over.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use pingora_core::server::{ExecutionPhase, ShutdownSignal, ShutdownSignalWatch};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Notify, broadcast};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::gateway::Gateway;
+
+/// After the last request, how long its final bytes may take to leave.
+const FLUSH_TIME: Duration = Duration::from_secs(5);
+
+/// Only moves forward.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Starting,
+    Serving,
+    /// A new process has the listeners too. Requests are served, and connections not reused.
+    HandingOver,
+    /// Readiness fails. Requests are still served, and connections not reused.
+    Leaving,
+    /// New requests are refused.
+    Draining,
+}
+
+#[derive(Default)]
+pub struct ProcessState {
+    phase: AtomicU8,
+    closing: CancellationToken,
+}
+
+impl ProcessState {
+    pub fn phase(&self) -> Phase {
+        use Phase::*;
+        [Starting, Serving, HandingOver, Leaving, Draining][usize::from(self.phase.load(SeqCst))]
+    }
+
+    pub fn advance(&self, phase: Phase) {
+        self.phase.fetch_max(phase as u8, SeqCst);
+    }
+
+    /// Resolves when each connection is to close as soon as it has nothing more to send.
+    pub fn closing(&self) -> impl Future<Output = ()> + use<> {
+        // A token of the connection's own, since polling one takes its lock at every chunk.
+        self.closing.child_token().cancelled_owned()
+    }
+}
+
+/// Waits for `count` to reach zero, at most `limit`.
+async fn until_zero(count: impl Fn() -> usize, limit: Duration) {
+    let deadline = Instant::now() + limit;
+    while count() > 0 && Instant::now() < deadline {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+/// Tells pingora to pass the listeners to a new process. The gateway handles all other signals itself.
+pub struct Handover(Arc<Notify>);
+
+#[async_trait]
+impl ShutdownSignalWatch for Handover {
+    async fn recv(&self) -> ShutdownSignal {
+        self.0.notified().await;
+        ShutdownSignal::GracefulUpgrade
+    }
+}
+
+/// SIGTERM drains, SIGQUIT hands over to `serve --upgrade` and drains, and SIGINT exits at once.
+pub fn listen(
+    gateway: Arc<Gateway>,
+    mut pingora: broadcast::Receiver<ExecutionPhase>,
+) -> std::io::Result<Handover> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut quit = signal(SignalKind::quit())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let handover = Arc::new(Notify::new());
+    let start_handover = handover.clone();
+    tokio::spawn(async move {
+        let (process, requests) = (&gateway.process, || gateway.telemetry.active_requests());
+        let drain = async {
+            let quits = tokio::select! { _ = terminate.recv() => false, _ = quit.recv() => true };
+            let config = &gateway.frontend.routing().config;
+            if quits && config.upgrade_socket.is_some() {
+                tracing::info!("handing over the listeners");
+                process.advance(Phase::HandingOver);
+                start_handover.notify_one();
+                while pingora
+                    .recv()
+                    .await
+                    .is_ok_and(|phase| !matches!(phase, ExecutionPhase::ShutdownStarted))
+                {
+                }
+                // A connection accepted at the last moment needs time to send its request.
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                process.closing.cancel();
+            } else {
+                tracing::info!(requests = requests(), "draining");
+                process.advance(Phase::Leaving);
+                tokio::time::sleep(config.drain_delay.0).await;
+                gateway.frontend.drain();
+                process.advance(Phase::Draining);
+            }
+            until_zero(requests, config.drain_timeout.0).await;
+            process.closing.cancel();
+            if requests() == 0 {
+                until_zero(|| gateway.connections.load(SeqCst), FLUSH_TIME).await;
+            }
+        };
+        tokio::select! { () = drain => {}, _ = interrupt.recv() => {} }
+        let _ = tokio::time::timeout(FLUSH_TIME, gateway.scheduler.leave()).await;
+        tracing::info!(unfinished = requests(), "exiting");
+        gateway.telemetry.close();
+        std::process::exit(0);
+    });
+    Ok(Handover(handover))
+}

@@ -1,0 +1,93 @@
+//! One JSON line per request on standard output, written off the request path.
+
+use std::io::Write;
+use std::time::Duration;
+
+use chrono::{SecondsFormat, Utc};
+use parking_lot::Mutex;
+use serde::Serialize;
+use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
+
+use super::{Outcome, Record};
+
+/// About 25 MB. When the output cannot keep up, further lines are dropped and counted.
+const MAX_BUFFERED_LINES: usize = 65_536;
+
+pub struct AccessLog {
+    output: NonBlocking,
+    worker: Mutex<Option<WorkerGuard>>,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    time: String,
+    request_id: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    client_request_id: Option<&'a str>,
+    route: &'a str,
+    tenant: Option<&'a str>,
+    key: Option<&'a str>,
+    class: Option<&'a str>,
+    pool: Option<&'a str>,
+    model: Option<&'a str>,
+    backend: Option<&'a str>,
+    status: Option<u16>,
+    outcome: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dry_run: Option<&'a str>,
+    queue_ms: f64,
+    ttft_ms: Option<f64>,
+    duration_ms: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retry_after_ms: Option<f64>,
+    prompt_tokens: u64,
+    output_tokens: u64,
+}
+
+impl Default for AccessLog {
+    fn default() -> Self {
+        let builder = NonBlockingBuilder::default().buffered_lines_limit(MAX_BUFFERED_LINES);
+        let (output, worker) = builder.thread_name("access-log").finish(std::io::stdout());
+        Self { output, worker: Mutex::new(Some(worker)) }
+    }
+}
+
+impl AccessLog {
+    pub fn write(&self, record: &Record, outcome: Outcome) {
+        let millis = |seconds: f64| (seconds * 1e4).round() / 10.0;
+        let span = |span: Duration| millis(span.as_secs_f64());
+        let line = Line {
+            time: Utc::now().to_rfc3339_opts(SecondsFormat::Millis, true),
+            request_id: record.id.as_str(),
+            client_request_id: record.client_id.as_deref(),
+            route: record.route,
+            tenant: record.caller.as_ref().map(|caller| &*caller.tenant),
+            key: record.caller.as_ref().map(|caller| caller.key.as_str()),
+            class: record.class.as_deref(),
+            pool: record.pool.as_deref(),
+            model: record.model.as_deref(),
+            backend: record.backend.as_deref(),
+            status: record.status.map(|status| status.as_u16()),
+            outcome: outcome.0,
+            dry_run: record.dry_run.map(|predicted| predicted.0),
+            queue_ms: span(record.waited),
+            ttft_ms: record.settlement.ttft.map(millis),
+            duration_ms: span(record.began.elapsed()),
+            retry_after_ms: record.retry_after.map(millis),
+            prompt_tokens: record.settlement.prompt,
+            output_tokens: record.settlement.output,
+        };
+        if let Ok(mut bytes) = serde_json::to_vec(&line) {
+            bytes.push(b'\n');
+            let _ = self.output.clone().write_all(&bytes);
+        }
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.output.error_counter().dropped_lines() as u64
+    }
+
+    pub fn close(&self) {
+        self.worker.lock().take();
+    }
+}

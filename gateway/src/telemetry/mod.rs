@@ -1,0 +1,103 @@
+//! What operators see: metrics, the access log, and the dashboard's figures.
+
+mod access_log;
+mod activity;
+mod gauges;
+mod metrics;
+mod overview;
+mod record;
+mod timeline;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+
+use anteroom_admission::{PoolSignals, Seconds};
+use anteroom_config::Config;
+use parking_lot::Mutex;
+
+use self::access_log::AccessLog;
+use self::activity::Activity;
+use self::metrics::Metrics;
+pub use self::overview::TenantLoad;
+pub use self::record::{Identity, Outcome, Record};
+use self::timeline::Timeline;
+
+#[derive(Default)]
+pub struct Telemetry {
+    metrics: Metrics,
+    access_log: AccessLog,
+    logs_requests: AtomicBool,
+    activity: Activity,
+    timeline: Mutex<Timeline>,
+    /// How many [`Record`]s exist.
+    active_requests: AtomicUsize,
+}
+
+/// The state of the rest of the gateway at one moment, for `/metrics` and the dashboard.
+pub struct Status {
+    pub pools: Vec<PoolSignals>,
+    pub connections: usize,
+    pub buffered_bytes: u64,
+    pub redis: Option<RedisStatus>,
+}
+
+#[derive(Clone, Copy)]
+pub struct RedisStatus {
+    /// The gateway is doing without Redis.
+    pub is_fallback: bool,
+    /// How many were last known to share the limits.
+    pub gateways: u32,
+    pub leases: usize,
+    pub calls: u64,
+    pub failures: u64,
+}
+
+impl Telemetry {
+    pub fn configure(&self, config: &Config) {
+        self.logs_requests.store(config.access_log, Relaxed);
+        let classes = config.classes.iter().map(|class| &class.name);
+        self.metrics.note_names(classes.chain(config.pools.iter().map(|pool| &pool.name)));
+    }
+
+    /// How a key appears in logs and metrics.
+    pub fn identity(&self, tenant: &Arc<str>, key: String) -> Arc<Identity> {
+        Arc::new(Identity { tenant: tenant.clone(), label: self.metrics.tenant_label(tenant), key })
+    }
+
+    /// Requests that have begun and have no outcome yet.
+    pub fn active_requests(&self) -> usize {
+        self.active_requests.load(SeqCst)
+    }
+
+    pub fn count_reload(&self, succeeded: bool) {
+        self.metrics.count_reload(succeeded);
+    }
+
+    /// Adds a point to the dashboard's charts. Call once a second.
+    pub fn sample(&self, now: Seconds, pools: Vec<PoolSignals>) {
+        let (ended, active) = (self.activity.take(), self.active_requests() as u64);
+        self.timeline.lock().sample(now, chrono::Utc::now(), pools, ended, active);
+    }
+
+    /// Writes out the buffered lines of the access log. Later lines are lost.
+    pub fn close(&self) {
+        self.access_log.close();
+    }
+
+    /// The outcome and the tokens of each request that has ended since the last call.
+    #[cfg(test)]
+    pub fn take_ended(&self) -> Vec<(Outcome, u64)> {
+        let groups = self.activity.take().into_iter();
+        groups
+            .flat_map(|group| vec![(group.result.outcome, group.tokens); group.requests as usize])
+            .collect()
+    }
+
+    fn emit(&self, record: &Record, outcome: Outcome) {
+        self.metrics.count(record, outcome);
+        self.activity.count(record, outcome);
+        if self.logs_requests.load(Relaxed) {
+            self.access_log.write(record, outcome);
+        }
+    }
+}

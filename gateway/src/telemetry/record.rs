@@ -1,0 +1,121 @@
+//! What is known of one request. It is logged and counted exactly once, when it is dropped.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use anteroom_admission::{Quota, Seconds, Settlement};
+use http::StatusCode;
+use tokio::time::Instant;
+
+use super::Telemetry;
+
+/// How a request ended: one of these, or the code of the error that the gateway answered with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Outcome(pub &'static str);
+
+impl Outcome {
+    pub const OK: Self = Self("ok");
+    pub const CLIENT_CLOSED: Self = Self("client_closed");
+    pub const CLIENT_TIMEOUT: Self = Self("client_timeout");
+    /// The backend's own 4xx, passed on.
+    pub const BACKEND_REJECTED: Self = Self("backend_rejected");
+    /// The backend reported overload inside a stream that had already begun.
+    pub const BACKEND_OVERLOADED: Self = Self("backend_overloaded");
+    pub const BACKEND_ERROR: Self = Self("backend_error");
+    /// Only as a dry run's prediction: the request would have waited, and then run.
+    pub const WOULD_QUEUE: Self = Self("queued");
+
+    /// Whether the gateway turned the request away.
+    pub fn is_refusal(self) -> bool {
+        self != Self::OK && !self.0.starts_with("client_") && !self.0.starts_with("backend_")
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct RequestId([u8; 28]);
+
+impl RequestId {
+    pub fn random() -> Self {
+        let mut id = *b"req_0123456789abcdef01234567";
+        let _ = hex::encode_to_slice(&rand::random::<u128>().to_ne_bytes()[..12], &mut id[4..]);
+        Self(id)
+    }
+
+    pub fn as_str(&self) -> &str {
+        str::from_utf8(&self.0).unwrap_or_default()
+    }
+}
+
+/// The names of one key, never its secret.
+pub struct Identity {
+    pub tenant: Arc<str>,
+    /// The tenant's label in metrics, which tenants beyond a bound share.
+    pub(super) label: Arc<str>,
+    pub(super) key: String,
+}
+
+/// It holds nothing that a client wrote but `client_id`.
+pub struct Record {
+    telemetry: Arc<Telemetry>,
+    /// Set by the server when it drops the request because its client is too slow.
+    client_timed_out: Arc<AtomicBool>,
+    pub(super) began: Instant,
+    pub id: RequestId,
+    /// The client's own `x-request-id`.
+    pub client_id: Option<String>,
+    pub route: &'static str,
+    pub caller: Option<Arc<Identity>>,
+    pub class: Option<Arc<str>>,
+    pub pool: Option<Arc<str>>,
+    /// Set only for a model that a pool serves.
+    pub model: Option<Arc<str>>,
+    pub backend: Option<Arc<str>>,
+    pub status: Option<StatusCode>,
+    pub retry_after: Option<Seconds>,
+    /// Time in the queue.
+    pub waited: Duration,
+    /// In dry-run, what enforcing would have done, if not run it at once.
+    pub dry_run: Option<Outcome>,
+    pub quota: Quota,
+    pub settlement: Settlement,
+    /// If none is set by the end, the client left or timed out.
+    pub outcome: Option<Outcome>,
+}
+
+impl Record {
+    pub fn begin(telemetry: Arc<Telemetry>, client_timed_out: Arc<AtomicBool>) -> Box<Self> {
+        telemetry.active_requests.fetch_add(1, SeqCst);
+        Box::new(Self {
+            telemetry,
+            client_timed_out,
+            began: Instant::now(),
+            id: RequestId::random(),
+            client_id: None,
+            route: "",
+            caller: None,
+            class: None,
+            pool: None,
+            model: None,
+            backend: None,
+            status: None,
+            retry_after: None,
+            waited: Duration::ZERO,
+            dry_run: None,
+            quota: Quota::default(),
+            settlement: Settlement::default(),
+            outcome: None,
+        })
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        let outcome = self.outcome.unwrap_or_else(|| match self.client_timed_out.load(SeqCst) {
+            true => Outcome::CLIENT_TIMEOUT,
+            false => Outcome::CLIENT_CLOSED,
+        });
+        self.telemetry.emit(self, outcome);
+        self.telemetry.active_requests.fetch_sub(1, SeqCst);
+    }
+}

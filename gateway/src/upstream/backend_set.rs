@@ -1,0 +1,183 @@
+//! The backends of one pool. It outlives reloads, and so do their connections, health and models.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anteroom_admission::{Health, PoolId};
+use anteroom_config::{BackendUrl, Pool};
+use arc_swap::{ArcSwap, Guard};
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::backend::Backend;
+use super::{Settings, discovery, probe};
+use crate::scheduler::Scheduler;
+
+/// How long readiness waits for discovery to answer at all.
+const FIRST_LISTING: Duration = Duration::from_secs(5);
+
+/// Each model with its context length, where the backend gives one.
+pub type Models = BTreeMap<Arc<str>, Option<u64>>;
+
+/// What a set's backends have in common.
+pub struct PoolContext {
+    pub pool: PoolId,
+    pub scheduler: Arc<Scheduler>,
+    pub settings: ArcSwap<Settings>,
+    /// What each backend last said that it serves, and all of that together.
+    reported: Mutex<BTreeMap<Arc<str>, Models>>,
+    models: ArcSwap<Models>,
+}
+
+impl PoolContext {
+    pub fn learn_models(&self, backend: &Arc<str>, models: Models) {
+        let mut reported = self.reported.lock();
+        if reported.insert(backend.clone(), models.clone()) != Some(models) {
+            self.models.store(Arc::new(
+                reported.values().flatten().map(|(name, length)| (name.clone(), *length)).collect(),
+            ));
+        }
+    }
+}
+
+struct Member {
+    backend: Arc<Backend>,
+    probed: watch::Receiver<bool>,
+    _probe: AbortOnDropHandle<()>,
+}
+
+pub struct BackendSet {
+    context: Arc<PoolContext>,
+    /// By name, which is the URL as text.
+    members: RwLock<BTreeMap<Arc<str>, Member>>,
+    discovery: Mutex<Option<AbortOnDropHandle<()>>>,
+    /// Whether the members have been looked for at least once.
+    listed: watch::Sender<bool>,
+}
+
+impl BackendSet {
+    pub fn start(pool: PoolId, scheduler: Arc<Scheduler>, settings: Settings) -> Arc<Self> {
+        let settings = ArcSwap::from_pointee(settings);
+        let context = PoolContext {
+            pool,
+            scheduler,
+            settings,
+            reported: Mutex::default(),
+            models: ArcSwap::default(),
+        };
+        let set = Arc::new(Self {
+            context: Arc::new(context),
+            members: RwLock::default(),
+            discovery: Mutex::default(),
+            listed: watch::Sender::new(false),
+        });
+        set.discover();
+        set
+    }
+
+    pub fn reconfigured(self: Arc<Self>, settings: Settings) -> Arc<Self> {
+        let source =
+            |pool: &Pool| (pool.backends.clone(), pool.dns.clone(), pool.kubernetes.clone());
+        let new = source(&settings.pool);
+        if source(&self.context.settings.swap(Arc::new(settings)).pool) != new {
+            self.discover();
+        }
+        self
+    }
+
+    pub fn clear(&self) {
+        self.discovery.lock().take();
+        self.set_members(Vec::new());
+    }
+
+    /// Waits for a change of members that is under way, so it finds any backend that the scheduler
+    /// has granted, unless that has since been removed.
+    pub fn get(&self, name: &str) -> Option<Arc<Backend>> {
+        self.members.read().get(name).map(|member| member.backend.clone())
+    }
+
+    pub fn models(&self) -> Guard<Arc<Models>> {
+        self.context.models.load()
+    }
+
+    /// Resolves when each present backend has been probed once, whatever that found.
+    pub async fn probed(&self) {
+        let _ =
+            tokio::time::timeout(FIRST_LISTING, self.listed.subscribe().wait_for(|&listed| listed))
+                .await;
+        let flags: Vec<_> =
+            self.members.read().values().map(|member| member.probed.clone()).collect();
+        for mut flag in flags {
+            let _ = flag.wait_for(|&probed| probed).await;
+        }
+    }
+
+    fn discover(self: &Arc<Self>) {
+        let (pool, set) = (self.context.settings.load().pool.clone(), Arc::downgrade(self));
+        let report = move |found| set.upgrade().map_or((), |set| set.found(found));
+        let task = match (pool.dns, pool.kubernetes) {
+            (Some(url), _) => Some(tokio::spawn(discovery::follow_dns(url, report))),
+            (_, Some(source)) => Some(tokio::spawn(discovery::follow_pods(source, report))),
+            _ => {
+                report(Some(
+                    pool.backends.into_iter().map(|url| (url.host.clone(), url)).collect(),
+                ));
+                None
+            }
+        };
+        *self.discovery.lock() = task.map(AbortOnDropHandle::new);
+    }
+
+    /// If discovery failed, the last list stands. Under DNS, backends that have stopped answering are
+    /// dropped from it, because a name with no addresses left looks the same as a failed lookup.
+    fn found(&self, found: discovery::Found) {
+        let members: Vec<_> =
+            self.members.read().values().map(|member| member.backend.clone()).collect();
+        let is_dns = self.context.settings.load().pool.dns.is_some();
+        let kept = members.iter().filter(|backend| !is_dns || backend.health() == Health::Up);
+        let wanted = found.unwrap_or_else(|| {
+            kept.map(|backend| (backend.server_name.clone(), backend.url.clone())).collect()
+        });
+        let is_member = |url: &BackendUrl| self.get(&url.to_string()).is_some();
+        if wanted.len() != members.len() || !wanted.iter().all(|(_, url)| is_member(url)) {
+            tracing::info!(
+                pool = self.context.settings.load().pool.name,
+                backends = wanted.len(),
+                "backends changed"
+            );
+            self.set_members(wanted);
+        }
+        self.listed.send_replace(true);
+    }
+
+    /// Takes each backend's server name and its URL.
+    fn set_members(&self, wanted: Vec<(String, BackendUrl)>) {
+        let mut members = self.members.write();
+        let mut old = std::mem::take(&mut *members);
+        let backends: Vec<Arc<Backend>> = (wanted.into_iter())
+            .map(|(server_name, url)| match old.get(&*url.to_string()) {
+                Some(member) => member.backend.clone(),
+                None => Arc::new(Backend::new(url, server_name, self.context.clone())),
+            })
+            .collect();
+        let names: Vec<_> = backends.iter().map(|backend| backend.name.clone()).collect();
+        let ids = self.context.scheduler.set_backends(self.context.pool, &names);
+        backends.iter().zip(ids).for_each(|(backend, id)| backend.set_id(id));
+        // The models stand until a backend next reports, so a pool that is briefly empty keeps them.
+        self.context
+            .reported
+            .lock()
+            .retain(|name, _| backends.iter().any(|backend| &backend.name == name));
+        for backend in backends {
+            let member = old.remove(&backend.name).unwrap_or_else(|| {
+                let (done, probed) = watch::channel(false);
+                let probe =
+                    AbortOnDropHandle::new(tokio::spawn(probe::watch(backend.clone(), done)));
+                Member { backend: backend.clone(), probed, _probe: probe }
+            });
+            members.insert(backend.name.clone(), member);
+        }
+    }
+}
