@@ -33,7 +33,7 @@ function against(used, limit) {
 /** @type {(count: number) => string} */
 const firstOf = (count) => (count > MAX_ROWS ? `first ${MAX_ROWS} of ${count}` : "");
 
-/** Its conditions that need someone's attention.
+/** An autoscaler's conditions that need someone's attention.
  * @type {(autoscaler: Autoscaler) => Condition[]} */
 const troubles = ({ status }) =>
   (status?.conditions ?? []).filter((condition) => (condition.type === "Active") !== (condition.status === "True"));

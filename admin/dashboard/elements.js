@@ -33,7 +33,7 @@ export function clock(time) {
   return date.toLocaleString([], { dateStyle: isToday ? undefined : "short", timeStyle: "medium" });
 }
 
-/** One of our own sentences, with what stands in backticks set as code.
+/** Renders one of our own sentences, with text in backticks shown as code.
  * @type {(sentence: string) => HTMLElement} */
 export const prose = (sentence) =>
   make("span", "", ...sentence.split("`").map((part, index) => (index % 2 ? make("code", "", part) : part)));
@@ -53,7 +53,7 @@ export const panel = (title, scope, content, classes = "") =>
 export const tile = (title, value, note, tone = "") =>
   make("section", "tile", make("h2", "", title), make("strong", tone, value), make("p", "quiet", note));
 
-/** Those of the sentences whose condition holds.
+/** Renders the sentences whose condition is true.
  * @type {(all: [boolean, Tone, string][]) => HTMLElement} */
 export const notices = (all) =>
   make(

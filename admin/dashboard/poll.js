@@ -3,7 +3,7 @@
 const PATIENCE_MS = 5000;
 const STORED_TOKEN = "anteroom-token";
 
-/** The port's own words on why it wants a token. */
+/** The server's explanation of why it needs a token. */
 class Unauthorized extends Error {}
 
 /** @type {(selector: string) => HTMLElement} */

@@ -25,12 +25,12 @@ pub fn bearer(authorization: &[u8]) -> Option<&[u8]> {
 pub struct Guard {
     pub token: Arc<dyn Fn() -> Option<Digest> + Send + Sync>,
     pub is_loopback: bool,
-    /// How to configure a token.
+    /// The flag or field that sets a token, named in the error message.
     pub setting: &'static str,
 }
 
 impl Guard {
-    fn objection(&self, headers: &HeaderMap) -> Option<String> {
+    fn rejection(&self, headers: &HeaderMap) -> Option<String> {
         let given = headers.get(header::AUTHORIZATION).and_then(|value| bearer(value.as_bytes()));
         match (self.token)() {
             Some(token) if given.map(Digest::of) == Some(token) => None,
@@ -48,9 +48,9 @@ impl Guard {
     ) -> Router<S> {
         let (own, document) = (self.clone(), page.document());
         let check = move |request: Request, next: Next| {
-            let objection = own.objection(request.headers());
+            let rejection = own.rejection(request.headers());
             async move {
-                match objection {
+                match rejection {
                     Some(message) => unauthorized(message),
                     None => next.run(request).await,
                 }
@@ -58,7 +58,7 @@ impl Guard {
         };
         // A browser cannot send a token with its first request. The page holds no data, so it is
         // also the body of the refusal, and asks for the token itself.
-        let dashboard = async move |headers: HeaderMap| match self.objection(&headers) {
+        let dashboard = async move |headers: HeaderMap| match self.rejection(&headers) {
             Some(_) => unauthorized(document),
             None => document.into_response(),
         };

@@ -25,7 +25,7 @@ impl Page {
             Self::Gateway => include_str!("../dashboard/gateway.js"),
             Self::Controller => include_str!("../dashboard/controller.js"),
         };
-        // The modules become one, so their imports of each other go.
+        // The modules are joined into one script, so their imports of each other are removed.
         let lines = LIBRARIES.into_iter().chain([own]).flat_map(str::lines);
         let script =
             lines.filter(|line| !line.starts_with("import ")).collect::<Vec<_>>().join("\n");

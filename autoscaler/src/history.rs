@@ -1,4 +1,4 @@
-//! A pool's recent samples, and what can be read from a stretch of them.
+//! A pool's recent samples, and what can be read from a window of them.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -14,12 +14,12 @@ pub struct History {
     samples: VecDeque<Sample>,
 }
 
-/// Each count of replicas that was lately needed, and until when that keeps them.
+/// Each replica count that was recently needed, and the time at which it stops counting.
 #[derive(Default)]
-pub struct Peaks(BTreeMap<u32, Seconds>);
+pub struct RecentPeaks(BTreeMap<u32, Seconds>);
 
-impl Peaks {
-    pub fn note(&mut self, now: Seconds, needed: u32, until: Seconds) {
+impl RecentPeaks {
+    pub fn record(&mut self, now: Seconds, needed: u32, until: Seconds) {
         let kept = self.0.entry(needed).or_insert(until);
         *kept = kept.max(until);
         self.0.retain(|&count, &mut own| own > now && (count >= needed || own > until));
@@ -32,10 +32,10 @@ impl Peaks {
 
 /// Some consecutive samples, oldest first.
 #[derive(Clone, Copy)]
-pub struct Stretch<'a>(&'a [Sample]);
+pub struct Window<'a>(&'a [Sample]);
 
 impl History {
-    /// Keeps `longest`, and what the trend needs.
+    /// Keeps `longest` seconds of samples, or as many as the trend needs if that is more.
     pub fn push(&mut self, sample: Sample, longest: Seconds) {
         let oldest = sample.at - longest.max(4.0 * BLOCK);
         self.samples.retain(|old| old.at > oldest);
@@ -48,31 +48,32 @@ impl History {
     }
 
     /// The samples from `from` seconds ago to `to` seconds ago.
-    pub fn ago(&self, from: Seconds, to: Seconds) -> Stretch<'_> {
+    pub fn between(&self, from: Seconds, to: Seconds) -> Window<'_> {
         let all = self.samples.as_slices().0;
         let now = all.last().map_or(0.0, |last| last.at);
-        // Each counts where its middle falls, so that a late tick moves no boundary.
-        let place = |ago: Seconds| all.partition_point(|one| one.at - one.span / 2.0 < now - ago);
-        Stretch(&all[place(from)..if to > 0.0 { place(to) } else { all.len() }])
+        // A sample is placed by its midpoint, so that a late tick does not move it to another window.
+        let index_at =
+            |age: Seconds| all.partition_point(|one| one.at - one.span / 2.0 < now - age);
+        Window(&all[index_at(from)..if to > 0.0 { index_at(to) } else { all.len() }])
     }
 
     /// The latest samples that were all backed up, for at most `longest`.
-    pub fn backed_up(&self, longest: Seconds) -> Stretch<'_> {
-        let Stretch(all) = self.ago(longest, 0.0);
-        Stretch(&all[all.iter().rposition(|one| !one.is_backed_up()).map_or(0, |at| at + 1)..])
+    pub fn backed_up(&self, longest: Seconds) -> Window<'_> {
+        let Window(all) = self.between(longest, 0.0);
+        Window(&all[all.iter().rposition(|one| !one.is_backed_up()).map_or(0, |at| at + 1)..])
     }
 
-    /// How fast demand has been rising throughout, in work a second per second. A step is no
-    /// trend: of three rises from block to block, it leaves at least one flat.
+    /// The sustained rise in demand, in work a second per second: the smallest of the three rises
+    /// between four blocks. A single step up therefore gives zero.
     pub fn trend(&self) -> f64 {
-        let block = |n: f64| self.ago((n + 1.0) * BLOCK, n * BLOCK);
+        let block = |n: f64| self.between((n + 1.0) * BLOCK, n * BLOCK);
         let rises = [0.0, 1.0, 2.0].map(|n| block(n).demand() - block(n + 1.0).demand());
         let is_known = block(3.0).span() > BLOCK / 2.0;
         if is_known { rises.into_iter().fold(f64::MAX, f64::min).max(0.0) / BLOCK } else { 0.0 }
     }
 }
 
-impl Stretch<'_> {
+impl Window<'_> {
     pub fn span(self) -> Seconds {
         self.total(|_| 1.0)
     }
@@ -90,21 +91,21 @@ impl Stretch<'_> {
         self.mean(|sample| sample.work)
     }
 
-    /// By how many requests its arrivals could differ from their true rate's, by chance alone.
-    pub fn chance(self) -> f64 {
+    /// Two standard deviations of the number of arrivals, taken as Poisson.
+    pub fn noise(self) -> f64 {
         2.0 * self.total(|sample| sample.requests).max(1.0).sqrt()
     }
 
-    /// The least that demand can be taken to be.
-    pub fn sure_demand(self) -> f64 {
-        self.demand() * (1.0 - self.chance() / self.total(|sample| sample.requests).max(1.0))
+    /// Demand, less its sampling noise.
+    pub fn demand_lower_bound(self) -> f64 {
+        self.demand() * (1.0 - self.noise() / self.total(|sample| sample.requests).max(1.0))
     }
 
-    pub fn least_demand(self) -> f64 {
+    pub fn min_demand(self) -> f64 {
         self.0.iter().map(|sample| sample.work).reduce(f64::min).unwrap_or(0.0)
     }
 
-    pub fn refused_part(self) -> f64 {
+    pub fn refused_fraction(self) -> f64 {
         self.total(|sample| sample.refused) / self.total(|sample| sample.requests).max(1.0)
     }
 

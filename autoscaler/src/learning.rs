@@ -1,4 +1,4 @@
-//! What the autoscaler learns of a target: how long a pod takes to start, and how much it does.
+//! What the autoscaler learns of a target: a pod's start-up time and its capacity.
 
 use std::collections::VecDeque;
 
@@ -7,25 +7,25 @@ use anteroom_admission::Seconds;
 use super::Fleet;
 use super::merge::Sample;
 
-/// Until one has been seen. Loading a model takes minutes.
+/// Used until a start-up has been observed. Loading a model takes minutes.
 const ASSUMED_STARTUP: Seconds = 120.0;
-/// The median of this many is taken, since some pods also wait for an image or a node.
+/// The median of this many start-ups is used, since some pods also wait for an image or a node.
 const STARTS_KEPT: usize = 5;
-/// Pods that are not ready after this many start-ups, and at least so long, are not going to be.
-const STALLED: f64 = 3.0;
-const SOONEST_STALLED: Seconds = 300.0;
+/// A pod counts as stalled after this many start-up times, and at least `MIN_STALLED_TIME`.
+const STALLED_STARTUPS: f64 = 3.0;
+const MIN_STALLED_TIME: Seconds = 300.0;
 /// The most starts that are timed at once.
-const MAX_ASKED: usize = 10_000;
-/// The gateways' estimate of capacity weighs as much as this long at full load,
-const TRUST: Seconds = 10.0;
-/// and what was measured fades over this long.
-const FADE: Seconds = 600.0;
+const MAX_TIMED: usize = 10_000;
+/// The gateways' estimate of capacity has the weight of this many seconds of measurement.
+const PRIOR_WEIGHT: Seconds = 10.0;
+/// The time constant with which measurements of capacity decay.
+const DECAY_TIME: Seconds = 600.0;
 
 #[derive(Default)]
-pub struct Startup {
-    /// When each replica that is not ready yet was asked for, oldest first, where that was seen.
+pub struct StartupTime {
+    /// When each replica that is not ready yet was asked for, oldest first.
     asked: VecDeque<Seconds>,
-    took: VecDeque<Seconds>,
+    durations: VecDeque<Seconds>,
     last: Option<Fleet>,
     /// When a replica last became ready, or else when watching began.
     pub last_start: Seconds,
@@ -34,7 +34,7 @@ pub struct Startup {
     pub stalled: u32,
 }
 
-impl Startup {
+impl StartupTime {
     pub fn observe(&mut self, now: Seconds, fleet: Fleet) {
         if self.last.is_none_or(|before| fleet.ready > before.ready) {
             self.last_start = now;
@@ -43,7 +43,8 @@ impl Startup {
             self.last_change = now;
         }
         let unready = fleet.replicas.saturating_sub(fleet.ready);
-        let is_late = now - self.last_change > (STALLED * self.get()).max(SOONEST_STALLED);
+        let is_late =
+            now - self.last_change > (STALLED_STARTUPS * self.get()).max(MIN_STALLED_TIME);
         self.stalled = if is_late { unready } else { self.stalled.min(unready) };
         if is_late {
             self.asked.clear();
@@ -51,7 +52,7 @@ impl Startup {
         let before = self.last.replace(fleet).unwrap_or(fleet);
         let added = fleet.replicas.saturating_sub(before.replicas);
         self.asked
-            .extend(std::iter::repeat_n(now, (added as usize).min(MAX_ASKED - self.asked.len())));
+            .extend(std::iter::repeat_n(now, (added as usize).min(MAX_TIMED - self.asked.len())));
         let started = (fleet.ready.saturating_sub(before.ready) as usize).min(self.asked.len());
         let newest = self.asked.drain(..started).next_back();
         if let Some(asked) = newest {
@@ -60,15 +61,15 @@ impl Startup {
         self.asked.truncate(unready as usize);
     }
 
-    pub fn record(&mut self, took: Seconds) {
-        self.took.truncate(STARTS_KEPT - 1);
-        self.took.push_front(took);
+    pub fn record(&mut self, duration: Seconds) {
+        self.durations.truncate(STARTS_KEPT - 1);
+        self.durations.push_front(duration);
     }
 
     pub fn learned(&self) -> Option<Seconds> {
-        let mut took: Vec<Seconds> = self.took.iter().copied().collect();
-        took.sort_by(f64::total_cmp);
-        took.get(took.len().saturating_sub(1) / 2).copied()
+        let mut durations: Vec<Seconds> = self.durations.iter().copied().collect();
+        durations.sort_by(f64::total_cmp);
+        durations.get(durations.len().saturating_sub(1) / 2).copied()
     }
 
     pub fn get(&self) -> Seconds {
@@ -76,10 +77,10 @@ impl Startup {
     }
 }
 
-/// The gateways' estimate, put right by what the pool really took while work was waiting for it.
+/// The gateways' estimate of capacity, corrected by the throughput measured while work was queued.
 #[derive(Default)]
-pub struct Capacity {
-    /// Of one backend; kept while the pool has none.
+pub struct CapacityEstimate {
+    /// The gateways' estimate for one backend; kept while the pool has none.
     estimate: Option<f64>,
     /// Seconds at full load, and the same weighted by dispatched over estimated work.
     full: Seconds,
@@ -87,9 +88,9 @@ pub struct Capacity {
     was_full: bool,
 }
 
-impl Capacity {
+impl CapacityEstimate {
     pub fn observe(&mut self, sample: &Sample) {
-        let kept = (-sample.span / FADE).exp();
+        let kept = (-sample.span / DECAY_TIME).exp();
         (self.full, self.achieved) = (self.full * kept, self.achieved * kept);
         let is_full = sample.is_complete && sample.is_backed_up();
         let was_full = std::mem::replace(&mut self.was_full, is_full);
@@ -101,9 +102,9 @@ impl Capacity {
         }
     }
 
-    /// Work a second of one replica.
+    /// The work a second that one replica can do.
     pub fn get(&self) -> Option<f64> {
-        let ratio = (self.achieved + TRUST) / (self.full + TRUST);
+        let ratio = (self.achieved + PRIOR_WEIGHT) / (self.full + PRIOR_WEIGHT);
         self.estimate.map(|estimate| estimate * ratio.clamp(0.25, 2.0))
     }
 }

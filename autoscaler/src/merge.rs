@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use anteroom_admission::{ClassSignals, Health, Histogram, PoolSignals, Seconds, Signals};
 
 /// A gateway that has not answered for this long is forgotten.
-const MEMORY: Seconds = 30.0;
+const FORGET_AFTER: Seconds = 30.0;
 
 /// One pool over the time since the last sample, through all gateways.
 #[derive(Clone, Debug, Default)]
 pub struct Sample {
     pub at: Seconds,
     pub span: Seconds,
-    /// Whether every gateway answered, and had before.
+    /// Whether every gateway answered, and has an earlier report to take rates from.
     pub is_complete: bool,
     /// First attempts a second, whether they were sent, refused or left waiting; and their work.
     pub requests: f64,
@@ -55,7 +55,7 @@ fn first_attempts(class: &ClassSignals) -> (f64, f64) {
 /// What one gateway has counted since it started.
 #[derive(Default)]
 struct Counts {
-    heard: Seconds,
+    last_seen: Seconds,
     uptime: Seconds,
     /// In the order of [`Sample`]'s rates.
     totals: [f64; 4],
@@ -64,7 +64,7 @@ struct Counts {
 
 impl Counts {
     fn of(now: Seconds, uptime: Seconds, pool: &PoolSignals) -> Self {
-        let mut counts = Self { heard: now, uptime, ..Self::default() };
+        let mut counts = Self { last_seen: now, uptime, ..Self::default() };
         for class in &pool.classes {
             // A request is offered only once it has left the queue, so those in it are added.
             let (waiting, new_work) = first_attempts(class);
@@ -99,7 +99,7 @@ impl Merger {
         pool: &str,
         reports: &[Option<Signals>],
     ) -> Option<Sample> {
-        self.gateways.retain(|_, counts| now - counts.heard < MEMORY);
+        self.gateways.retain(|_, counts| now - counts.last_seen < FORGET_AFTER);
         let span = now - self.last.replace(now).unwrap_or(now);
         let is_complete = reports.iter().all(Option::is_some);
         let mut sample = Sample { at: now, span, is_complete, ..Sample::default() };

@@ -21,7 +21,7 @@ struct Rig {
     ttft: Seconds,
     /// Whether the gateways can reach the pods.
     is_connected: bool,
-    changes: Vec<(Seconds, u32, Why)>,
+    changes: Vec<(Seconds, u32, ScaleReason)>,
 }
 
 impl Rig {
@@ -41,7 +41,7 @@ impl Rig {
         }
     }
 
-    /// Offers `load` replicas' worth for so many seconds, and refuses what cannot be served.
+    /// Offers `load` replicas' worth of traffic for `seconds`, and refuses what cannot be served.
     fn run(&mut self, load: f64, seconds: u32) -> &mut Self {
         for _ in 0..seconds {
             self.now += 1.0;
@@ -70,7 +70,7 @@ impl Rig {
             let fleet = Fleet { replicas: self.pods.len() as u32, ready: ready as u32 };
             let decision = self.scaler.decide(self.now, &self.spec, fleet, &reports);
             if decision.replicas != self.changes.last().map_or(fleet.replicas, |last| last.1) {
-                self.changes.push((self.now, decision.replicas, decision.why));
+                self.changes.push((self.now, decision.replicas, decision.reason));
             }
             if !self.spec.recommend_only {
                 self.pods.resize(decision.replicas as usize, self.now + self.startup);
@@ -90,10 +90,10 @@ impl Rig {
 }
 
 #[test]
-fn k7_k10_a_surge_is_met_in_one_step_and_starting_pods_count() {
+fn a_surge_is_met_in_one_step_and_starting_pods_count() {
     let mut rig = Rig::new(2);
     rig.run(1.5, 200).run(7.0, 900);
-    assert_eq!(rig.changes, [(205.0, 8, Why::Shedding)]);
+    assert_eq!(rig.changes, [(205.0, 8, ScaleReason::Shedding)]);
     assert_eq!(rig.scaler.startup(), Some(179.0));
 }
 
@@ -117,7 +117,10 @@ fn a_pod_that_never_starts_is_made_up_for_but_a_bad_image_does_not_run_away() {
 fn a_second_surge_is_met_while_the_first_one_s_pods_start() {
     let mut rig = Rig::new(2);
     rig.run(1.5, 200).run(4.0, 120).run(17.0, 300);
-    assert_eq!(rig.changes, [(205.0, 5, Why::Shedding), (325.0, 19, Why::Shedding)]);
+    assert_eq!(
+        rig.changes,
+        [(205.0, 5, ScaleReason::Shedding), (325.0, 19, ScaleReason::Shedding)]
+    );
 }
 
 #[test]
@@ -157,7 +160,7 @@ fn late_first_tokens_add_a_replica_unless_the_pool_is_mostly_idle() {
 }
 
 #[test]
-fn a_wrong_or_missing_estimate_is_put_right_by_what_was_served() {
+fn a_wrong_or_missing_estimate_is_corrected_by_what_was_served() {
     for estimate in [Some(2.0 * EACH), None] {
         let mut rig = Rig::new(2);
         rig.estimate = estimate;
@@ -167,7 +170,7 @@ fn a_wrong_or_missing_estimate_is_put_right_by_what_was_served() {
 }
 
 #[test]
-fn k8_pods_that_never_start_do_not_stop_it_from_shrinking() {
+fn pods_that_never_start_do_not_stop_it_from_shrinking() {
     let mut rig = Rig::new(1);
     rig.startup = f64::INFINITY;
     rig.run(5.0, 60).run(0.0, 500);
@@ -175,19 +178,22 @@ fn k8_pods_that_never_start_do_not_stop_it_from_shrinking() {
 }
 
 #[test]
-fn k9_no_traffic_is_idle_and_no_answer_is_unknown() {
+fn no_traffic_is_idle_and_no_answer_is_unknown() {
     let mut rig = Rig::new(3);
     rig.run(2.5, 10).gateways.iter_mut().for_each(|gateway| gateway.1 = false);
     assert_eq!(rig.run(0.0, 2000).changes, []);
     rig.gateways.iter_mut().for_each(|gateway| gateway.1 = true);
     assert_eq!(rig.run(0.0, 355).changes, []);
-    assert_eq!(rig.run(0.0, 10).changes.last().map(|last| (last.1, last.2)), Some((0, Why::Idle)));
+    assert_eq!(
+        rig.run(0.0, 10).changes.last().map(|last| (last.1, last.2)),
+        Some((0, ScaleReason::Idle))
+    );
     rig.queue(|class| (class.queue_depth, class.waiting_work) = (1, 1.0)).run(0.0, 100);
-    assert_eq!(rig.changes[1..], [(2376.0, 1, Why::Waking)]);
+    assert_eq!(rig.changes[1..], [(2376.0, 1, ScaleReason::Waking)]);
 }
 
 #[test]
-fn k11_with_one_gateway_silent_it_grows_by_the_other_and_does_not_shrink() {
+fn with_one_gateway_silent_it_grows_by_the_other_and_does_not_shrink() {
     let mut rig = Rig::new(1);
     rig.gateways[0].1 = false;
     assert_eq!(rig.run(8.0, 10).run(0.0, 2000).counts(), [5]);
@@ -216,7 +222,7 @@ fn the_bounds_hold_and_a_recommendation_stands_still() {
     let mut rig = Rig::new(1);
     (rig.spec.min_replicas, rig.spec.max_replicas) = (2, 4);
     assert_eq!(rig.run(0.0, 10).run(9.0, 600).run(0.0, 1000).counts(), [2, 4, 2]);
-    assert_eq!(rig.changes[0].2, Why::Bounds);
+    assert_eq!(rig.changes[0].2, ScaleReason::Bounds);
 
     let mut rig = Rig::new(2);
     rig.spec.recommend_only = true;

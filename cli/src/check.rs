@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
-use anteroom_config::autoscaler::{Autoscaler, InferenceAutoscaler};
+use anteroom_config::autoscaler::InferenceAutoscaler;
 use anteroom_config::policy::GpuPolicy;
-use anteroom_config::resource::{Spec, read_each};
+use anteroom_config::resource::{Validated, read_each};
 use anteroom_config::{Host, yaml};
 use anyhow::Context;
 
@@ -21,7 +21,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     };
     if yaml::documents(&text).is_ok_and(|documents| documents.first().is_some_and(is_resource)) {
         let kinds = read_each(&text, &args.file, |document| {
-            match document.to_json()["kind"] == Autoscaler::KIND {
+            match document.to_json()["kind"] == "InferenceAutoscaler" {
                 true => InferenceAutoscaler::read(document).map(|_| "autoscalers"),
                 false => GpuPolicy::read(document).map(|_| "policies"),
             }

@@ -20,7 +20,7 @@ const ENGINES: usize = 2;
 /// Slower than the default engine, so that the traffic is light work for a laptop.
 const SLOWDOWN: f64 = 2.0;
 const ROUND: f64 = 60.0;
-/// Each tenant's class, its load as a part of capacity, and when in each round it sends.
+/// Each tenant's class, its load as a fraction of capacity, and when in each round it sends.
 const TENANTS: [(&str, &str, f64, std::ops::Range<f64>); 3] = [
     ("chat", "interactive", 0.25, 0.0..ROUND),
     ("search", "standard", 0.15, 0.0..ROUND),

@@ -62,7 +62,7 @@ fn main() -> ExitCode {
         Command::Load(args) => load::run(&args),
         Command::Simulate(args) => simulate::run(&args),
         Command::Controller(args) => controller::run(args),
-        Command::Crds => anteroom_controller::crds().and_then(say),
+        Command::Crds => anteroom_config::resource::crds().map_err(Into::into).and_then(say),
         Command::Review(args) => review::run(&args),
         Command::Completions { shell } => {
             let mut script = Vec::new();

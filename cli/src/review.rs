@@ -1,6 +1,7 @@
 use std::path::PathBuf;
 
 use anteroom_config::policy::GpuPolicy;
+use anteroom_config::resource::Validated;
 use anyhow::{Context, ensure};
 
 /// Give the webhook's verdict on manifests with no cluster; exits 1 on a denial
@@ -30,7 +31,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         false => Ok((path.display().to_string(), crate::read_text(path)?)),
     };
     let files: Vec<_> = args.manifests.iter().map(read).collect::<Result<_, _>>()?;
-    let review = anteroom_controller::review(policies, &files, &args.namespace)?;
+    let review = anteroom_controller::review(&policies, &files, &args.namespace)?;
     crate::say(review.report)?;
     ensure!(!review.is_denied, "the policy would deny this");
     Ok(())

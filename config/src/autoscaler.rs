@@ -2,10 +2,11 @@
 
 use std::num::{NonZeroU16, NonZeroU32};
 
+use kube_derive::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::resource::{Resource, Spec};
+use crate::resource::{Status, Validated};
 use crate::{BackendUrl, Problem, Span};
 
 /// The most gateways that one autoscaler reads.
@@ -13,10 +14,37 @@ pub const MAX_GATEWAYS: usize = 256;
 /// Bounds the search for how many pods would be admitted.
 const MAX_REPLICAS: u32 = 10_000;
 
-pub type InferenceAutoscaler = Resource<Autoscaler>;
-
 /// How many replicas of a model server should run, given the load and the GPUs that exist.
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema, CustomResource)]
+#[allow(clippy::duplicated_attributes, reason = "several columns have the same type")]
+#[kube(group = "anteroom.dev", version = "v1alpha1", kind = "InferenceAutoscaler")]
+#[kube(doc = "Scales a model server.", status = "Status", crates(kube_core = "kube_core"))]
+#[kube(namespaced, shortname = "ias")]
+#[kube(printcolumn(name = "Target", type_ = "string", json_path = ".spec.targetRef.name"))]
+#[kube(printcolumn(name = "Min", type_ = "integer", json_path = ".spec.minReplicas"))]
+#[kube(printcolumn(name = "Max", type_ = "integer", json_path = ".spec.maxReplicas"))]
+#[kube(printcolumn(name = "Ready", type_ = "integer", json_path = ".status.readyReplicas"))]
+#[kube(printcolumn(
+    name = "Recommended",
+    type_ = "integer",
+    json_path = ".status.recommendedReplicas"
+))]
+#[kube(printcolumn(
+    name = "State",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="Active")].reason"#
+))]
+#[kube(printcolumn(
+    name = "Limit",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="Limited")].reason"#
+))]
+#[kube(printcolumn(
+    name = "Last-Decision",
+    type_ = "string",
+    json_path = ".status.decisions[0].reason"
+))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a mapping with `targetRef`")]
 pub struct Autoscaler {
     /// What to scale: anything in this namespace that has a scale subresource.
@@ -29,19 +57,19 @@ pub struct Autoscaler {
     pub min_replicas: u32,
     /// The most replicas.
     pub max_replicas: u32,
-    /// Only says in the status what it would do.
+    /// Reports the replica count in the status, and does not scale.
     #[serde(default)]
     pub recommend_only: bool,
-    /// What the pool is held to.
+    /// The load and latency that the pool is sized for.
     #[serde(default)]
     pub targets: Targets,
-    /// How long it looks before it acts.
+    /// How long a change in load must last before it is acted on.
     #[serde(default)]
     pub windows: Windows,
     /// Pods that it may ask for beyond the GPUs that exist, for a node autoscaler to see.
     #[serde(default)]
     pub max_pending_pods: u32,
-    /// The replicas that one shared GPU or MIG instance counts as room for.
+    /// The most replicas to put on one shared GPU or MIG instance.
     #[serde(default = "one")]
     pub replicas_per_gpu: NonZeroU32,
 }
@@ -50,7 +78,7 @@ fn one() -> NonZeroU32 {
     NonZeroU32::MIN
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "`apiVersion`, `kind`, `name`")]
 pub struct TargetRef {
     /// Such as `apps/v1`.
@@ -61,10 +89,10 @@ pub struct TargetRef {
     pub name: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "`urls` or `selector`")]
 pub struct Gateways {
-    /// Each gateway's own admin port, such as `http://10.0.0.7:9090`; not a balancer before them.
+    /// Each gateway's own admin port, such as `http://10.0.0.7:9090`; not a load balancer.
     pub urls: Option<Vec<BackendUrl>>,
     /// Or the labels of the gateways' pods, as `app=anteroom`.
     pub selector: Option<String>,
@@ -76,7 +104,7 @@ pub struct Gateways {
     pub token_secret_ref: Option<SecretRef>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a mapping such as `{name: anteroom-admin}`")]
 pub struct SecretRef {
     /// The Secret's name.
@@ -93,7 +121,7 @@ fn token() -> String {
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default, expecting = "a mapping of targets")]
 pub struct Targets {
-    /// The part of its capacity that the pool is sized to use.
+    /// The fraction of its capacity that the pool is sized to use.
     pub utilization: f64,
     /// The 95th percentile of the time to a first token; the pool's objective if omitted.
     pub ttft: Option<Span>,
@@ -151,64 +179,36 @@ fn is_name(name: &str) -> bool {
     name.starts_with(|first: char| first.is_ascii_alphanumeric()) && name.bytes().all(is_allowed)
 }
 
-impl Spec for Autoscaler {
-    const KIND: &'static str = "InferenceAutoscaler";
-    const PLURAL: &'static str = "inferenceautoscalers";
-
-    fn check(&mut self) -> Vec<Problem> {
+impl Validated for InferenceAutoscaler {
+    fn check(spec: &mut Autoscaler) -> Vec<Problem> {
         const NAME: &str = "is not a Kubernetes name";
-        let (target, targets) = (&self.target_ref, &self.targets);
-        let gateways = self.gateways.clone().unwrap_or_default();
-        let checks = [
-            (is_name(&target.name), "targetRef.name", NAME),
-            (
-                target.api_version.splitn(2, '/').all(is_name),
-                "targetRef.apiVersion",
-                "must be a group and version such as apps/v1",
-            ),
-            (
-                (self.min_replicas.max(1)..=MAX_REPLICAS).contains(&self.max_replicas),
-                "maxReplicas",
-                "must be from `minReplicas`, and 1, to 10000",
-            ),
-            (
-                (0.1..=1.0).contains(&targets.utilization),
-                "targets.utilization",
-                "must be a fraction from 0.1 to 1",
-            ),
-            (
-                targets.queue_depth.is_none_or(|depth| depth > 0.0),
-                "targets.queueDepth",
-                "must be above 0",
-            ),
-            (
-                (2.0..=60.0).contains(&self.windows.surge.seconds()),
-                "windows.surge",
-                "must be from 2s to 1m",
-            ),
-            (
-                self.gateways.is_none() || gateways.urls.is_some() != gateways.selector.is_some(),
-                "gateways",
-                "give exactly one of `urls` and `selector`",
-            ),
-            (
-                gateways.urls.is_none_or(|urls| (1..=MAX_GATEWAYS).contains(&urls.len())),
-                "gateways.urls",
-                "must list 1 to 256 gateways",
-            ),
-            (
-                gateways.selector.is_none_or(|selector| !selector.trim().is_empty()),
-                "gateways.selector",
-                "is empty, which would match every pod",
-            ),
-            (gateways.namespace.as_deref().is_none_or(is_name), "gateways.namespace", NAME),
-            (
-                gateways.token_secret_ref.is_none_or(|secret| is_name(&secret.name)),
-                "gateways.tokenSecretRef.name",
-                NAME,
-            ),
-        ];
-        let failed = checks.into_iter().filter(|(holds, ..)| !holds);
-        failed.map(|(_, field, message)| Problem::new(format!("spec.{field}"), message)).collect()
+        let (target, targets) = (&spec.target_ref, &spec.targets);
+        let mut problems = Vec::new();
+        let mut require = |holds: bool, field: &str, message: &str| {
+            problems.extend((!holds).then(|| Problem::new(format!("spec.{field}"), message)));
+        };
+        require(is_name(&target.name), "targetRef.name", NAME);
+        let is_valid = target.api_version.splitn(2, '/').all(is_name);
+        require(is_valid, "targetRef.apiVersion", "must be a group and version such as apps/v1");
+        let is_valid = (spec.min_replicas.max(1)..=MAX_REPLICAS).contains(&spec.max_replicas);
+        require(is_valid, "maxReplicas", "must be from `minReplicas`, and 1, to 10000");
+        let is_valid = (0.1..=1.0).contains(&targets.utilization);
+        require(is_valid, "targets.utilization", "must be a fraction from 0.1 to 1");
+        let is_valid = targets.queue_depth.is_none_or(|depth| depth > 0.0);
+        require(is_valid, "targets.queueDepth", "must be above 0");
+        let is_valid = (2.0..=60.0).contains(&spec.windows.surge.seconds());
+        require(is_valid, "windows.surge", "must be from 2s to 1m");
+        if let Some(Gateways { urls, selector, namespace, token_secret_ref, .. }) = &spec.gateways {
+            let is_valid = urls.is_some() != selector.is_some();
+            require(is_valid, "gateways", "give exactly one of `urls` and `selector`");
+            let is_valid = urls.iter().all(|urls| (1..=MAX_GATEWAYS).contains(&urls.len()));
+            require(is_valid, "gateways.urls", "must list 1 to 256 gateways");
+            let is_valid = selector.iter().all(|selector| !selector.trim().is_empty());
+            require(is_valid, "gateways.selector", "is empty, which would match every pod");
+            require(namespace.as_deref().is_none_or(is_name), "gateways.namespace", NAME);
+            let is_valid = token_secret_ref.iter().all(|secret| is_name(&secret.name));
+            require(is_valid, "gateways.tokenSecretRef.name", NAME);
+        }
+        problems
     }
 }

@@ -38,7 +38,7 @@ impl<'a> Sample<'a> {
                 closes
             })?;
             if name.trim_matches([',', ' ']) == wanted {
-                // The format's three escapes are all JSON's too.
+                // A label value's three escapes mean the same in JSON, so a JSON parser reads it.
                 let unescaped = || serde_json::from_str(&format!("\"{}\"", &quoted[..end])).ok();
                 let unescaped = quoted[..end].contains('\\').then(unescaped).flatten();
                 return Some(unescaped.map_or(Cow::Borrowed(&quoted[..end]), Cow::Owned));

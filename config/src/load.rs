@@ -71,7 +71,7 @@ fn add_anonymous_key(tenants: &mut Vec<Tenant>) {
     tenants[at].keys.push(Key { name: ANONYMOUS.to_owned(), ..Key::default() });
 }
 
-/// Reads what the file refers to.
+/// Reads the secrets and other files that a configuration names.
 struct Reader<'a> {
     source: &'a dyn Source,
     folder: &'a Path,

@@ -100,7 +100,7 @@ impl fmt::Display for Selector {
     }
 }
 
-/// Loading a model takes minutes, and the SDKs wait ten.
+/// Loading a model takes minutes, and the official SDKs wait for ten minutes.
 fn default_cold_start_timeout() -> Span {
     Span::from_secs(300)
 }
@@ -113,7 +113,7 @@ fn default_max_queue() -> u32 {
     1000
 }
 
-/// A full default queue of 256 KiB prompts, and a quarter of the default body memory.
+/// Holds a full default queue of 256 KiB prompts. It is a quarter of the default `max_buffered_bytes`.
 fn default_max_queue_bytes() -> ByteSize {
     ByteSize::mebibytes(256)
 }

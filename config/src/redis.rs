@@ -55,7 +55,7 @@ pub enum OnFailure {
     Refuse,
 }
 
-/// URLs may hold a password.
+/// Leaves out the URLs, which may hold a password.
 impl std::fmt::Debug for Redis {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Redis").field("key_prefix", &self.key_prefix).finish_non_exhaustive()

@@ -1,46 +1,59 @@
-//! What the Kubernetes resources have in common, and how one is read.
+//! What the Kubernetes resources have in common: how one is read, and how its CRD is made.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
+use kube_core::object::HasSpec;
+use kube_core::{CustomResourceExt, Resource};
+use schemars::Schema;
+use schemars::transform::{RecursiveTransform, Transform};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
 
-use crate::autoscaler::Autoscaler;
-use crate::policy::Policy;
+use crate::autoscaler::InferenceAutoscaler;
+use crate::policy::GpuPolicy;
 use crate::{Problem, Problems, yaml};
 
-pub const GROUP: &str = "anteroom.dev";
-pub const VERSION: &str = "v1alpha1";
+/// Only the controller writes a status, so the API server does not check its fields.
+pub type Status = serde_json::Map<String, Value>;
 
-/// The `spec` of one kind of resource.
-pub trait Spec: DeserializeOwned {
-    const KIND: &'static str;
-    const PLURAL: &'static str;
+/// The CustomResourceDefinitions, as YAML.
+pub fn crds() -> Result<String, impl std::error::Error + Send + Sync> {
+    let documents = [GpuPolicy::crd(), InferenceAutoscaler::crd()].map(|crd| {
+        let mut crd = json!(crd);
+        let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+        if let Ok(root) = <&mut Schema>::try_from(root) {
+            // The controller judges a missing `spec`, and a GpuPolicy needs none.
+            root.remove("required");
+            RecursiveTransform(adjust_schema).transform(root);
+        }
+        serde_saphyr::to_string(&crd)
+    });
+    documents.into_iter().collect::<Result<Vec<_>, _>>().map(|all| all.join("---\n"))
+}
 
-    /// The mistakes that its types cannot rule out, with fields from `spec` on.
-    fn check(&mut self) -> Vec<Problem>;
-
-    /// What a resource with no `spec` means, if it may have none.
-    fn absent() -> Option<Self> {
-        None
+fn adjust_schema(schema: &mut Schema) {
+    // Defaults stay in the types, so that none is written into users' stored objects.
+    schema.remove("default");
+    schema.remove("format");
+    // The API server prunes unknown fields unless it is told to preserve them.
+    if let Some(is_open) = schema.get("additionalProperties").and_then(Value::as_bool) {
+        schema.remove("additionalProperties");
+        if is_open {
+            schema.insert("x-kubernetes-preserve-unknown-fields".to_owned(), true.into());
+        }
     }
 }
 
-/// A whole resource, as a file or the API server holds it.
-#[derive(Clone, Debug)]
-pub struct Resource<S> {
-    pub metadata: Metadata,
-    pub spec: S,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-pub struct Metadata {
-    pub name: String,
+#[derive(Deserialize)]
+struct Metadata {
+    name: String,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a Kubernetes resource")]
-struct Written<S> {
+struct Manifest<S> {
     api_version: String,
     kind: String,
     metadata: Metadata,
@@ -49,48 +62,53 @@ struct Written<S> {
     _status: IgnoredAny,
 }
 
-impl<S: Spec> Written<S> {
-    fn check(&mut self) -> Vec<Problem> {
-        self.spec = self.spec.take().or_else(S::absent);
-        let missing = || vec![Problem::new("spec", "is missing")];
-        let mut problems = self.spec.as_mut().map_or_else(missing, S::check);
-        if self.kind != S::KIND || self.api_version != format!("{GROUP}/{VERSION}") {
-            let message = format!("expected {} of {GROUP}/{VERSION}", S::KIND);
-            problems.push(Problem::new("kind", message));
-        }
-        problems
+/// A custom resource whose `spec` is checked as it is read.
+pub trait Validated: Resource<DynamicType = ()> + HasSpec<Spec: DeserializeOwned> {
+    /// The mistakes that the types cannot rule out. Field paths start at `spec`.
+    fn check(spec: &mut Self::Spec) -> Vec<Problem>;
+
+    /// What a missing `spec` means; `None` if it is required.
+    fn default_spec() -> Option<Self::Spec> {
+        None
+    }
+
+    /// Returns the resource's name and its `spec`.
+    fn read(document: &yaml::Document) -> Result<(String, Self::Spec), Vec<Problem>> {
+        let manifest = document.read(|manifest: &mut Manifest<Self::Spec>| {
+            manifest.spec = manifest.spec.take().or_else(Self::default_spec);
+            let missing = || vec![Problem::new("spec", "is missing")];
+            let mut problems = manifest.spec.as_mut().map_or_else(missing, Self::check);
+            let (kind, version) = (Self::kind(&()), Self::api_version(&()));
+            if manifest.kind != kind || manifest.api_version != version {
+                problems.push(Problem::new("kind", format!("expected {kind} of {version}")));
+            }
+            problems
+        })?;
+        Ok((manifest.metadata.name, manifest.spec.ok_or_else(Vec::new)?))
+    }
+
+    /// The `spec` of each Anteroom resource in a file, by name. All must be of this kind.
+    fn parse_all(text: &str, path: &Path) -> Result<BTreeMap<String, Self::Spec>, Problems> {
+        read_each(text, path, Self::read).map(BTreeMap::from_iter)
+    }
+
+    /// Reads a `spec` from the API server. The error lists its mistakes in one line.
+    fn read_spec(spec: &Value) -> Result<Self::Spec, String> {
+        let (kind, version) = (Self::kind(&()), Self::api_version(&()));
+        let manifest =
+            json!({"apiVersion": version, "kind": kind, "metadata": {"name": ""}, "spec": spec});
+        let found = read_each(&manifest.to_string(), Path::new(""), Self::read);
+        found.map(|mut all| all.remove(0).1).map_err(|problems| {
+            problems.list.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ")
+        })
     }
 }
 
-impl<S: Spec> Resource<S> {
-    pub fn read(document: &yaml::Document) -> Result<Self, Vec<Problem>> {
-        let Written { metadata, spec, .. } = document.read(Written::<S>::check)?;
-        spec.map(|spec| Self { metadata, spec }).ok_or_else(Vec::new)
-    }
-
-    /// Every resource of ours in a file, which must all be of this kind.
-    pub fn parse_all(text: &str, path: &Path) -> Result<Vec<Self>, Problems> {
-        read_each(text, path, Self::read)
-    }
-
-    /// A `spec` that the API server holds, or its mistakes in one line.
-    pub fn read_spec(spec: &serde_json::Value) -> Result<S, String> {
-        let document = serde_json::json!({
-            "apiVersion": format!("{GROUP}/{VERSION}"), "kind": S::KIND, "metadata": {"name": ""}, "spec": spec,
-        });
-        let mut all =
-            Self::parse_all(&document.to_string(), Path::new("")).map_err(|problems| {
-                problems.list.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ")
-            })?;
-        Ok(all.remove(0).spec)
-    }
-}
-
-/// Whether it is plainly some other Kubernetes object, and not one of ours with a slip in its header.
+/// Whether it is clearly another project's object, and not ours with a typo in its header.
 fn is_foreign(document: &yaml::Document) -> bool {
     let object = document.to_json();
     let header = ["apiVersion", "kind"].map(|field| object[field].as_str().map(str::to_lowercase));
-    let names = ["anteroom", Policy::KIND, Autoscaler::KIND].map(str::to_lowercase);
+    let names = ["anteroom", "gpupolicy", "inferenceautoscaler"];
     let is_ours = |text: &str| names.iter().any(|name| text.contains(name));
     header.iter().all(|text| text.as_deref().is_some_and(|text| !is_ours(text)))
 }
@@ -113,7 +131,7 @@ pub fn read_each<T>(
         }
     }
     if found.is_empty() && problems.is_empty() {
-        problems.push(Problem::new("", format!("the file holds no resource of {GROUP}")));
+        problems.push(Problem::new("", "the file holds no resource of anteroom.dev"));
     }
     if problems.is_empty() { Ok(found) } else { Err(fail(problems)) }
 }

@@ -50,7 +50,7 @@ pub struct Secret {
 }
 
 impl Secret {
-    /// The secret in a file's text, without what editors put around it.
+    /// The secret in a file's text, without a byte order mark or surrounding white space.
     pub fn within(text: &str) -> &str {
         text.trim_start_matches('\u{feff}').trim()
     }

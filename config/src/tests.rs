@@ -123,6 +123,7 @@ fn anchors_and_merges_work() {
 
 #[test]
 fn an_autoscaler_s_mistakes_name_their_fields() {
+    use resource::Validated;
     let read = |spec| autoscaler::InferenceAutoscaler::read_spec(&spec);
     let target =
         serde_json::json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "llama"});

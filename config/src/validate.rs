@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use crate::{ANONYMOUS, Config, Limits, Pool, Problem, Span};
 
-/// Classes multiply metric series and are searched in order.
+/// Each class adds metric series, and a step to every search for the next request.
 const MOST_CLASSES: usize = 16;
 
 pub(crate) fn check(config: &Config) -> Vec<Problem> {

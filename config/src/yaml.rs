@@ -14,17 +14,17 @@ use serde_saphyr::{Spanned, UserMessageFormatter};
 use crate::Problem;
 
 /// Each mistake costs one more reading of the document.
-const MOST_MISTAKES: usize = 50;
+const MAX_MISTAKES: usize = 50;
 
 /// One YAML document, with the line of every node.
 #[derive(Clone, Debug)]
 pub struct Document {
     line: u64,
-    shape: Shape,
+    content: Content,
 }
 
 #[derive(Clone, Debug)]
-enum Shape {
+enum Content {
     Scalar(Value),
     /// Items keep their index in the file, so that it survives the removal of earlier ones.
     List(Vec<(usize, Document)>),
@@ -48,7 +48,7 @@ pub fn documents(text: &str) -> Result<Vec<Document>, Problem> {
     };
     serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
         let mut message = error.render_with_formatter(&UserMessageFormatter);
-        // Text pasted from a web page has these, and they cannot be seen.
+        // Text pasted from a web page often has no-break spaces, which are invisible.
         if let Some(before) = text.lines().position(|line| line.contains('\u{a0}')) {
             message += &format!(
                 "; line {} has a no-break space, which is not a space to YAML",
@@ -69,10 +69,10 @@ impl Document {
 
     /// The document as JSON. A field with no value counts as absent.
     pub fn to_json(&self) -> Value {
-        match &self.shape {
-            Shape::Scalar(value) => value.clone(),
-            Shape::List(items) => items.iter().map(|(_, item)| item.to_json()).collect(),
-            Shape::Map(fields) => (fields.iter())
+        match &self.content {
+            Content::Scalar(value) => value.clone(),
+            Content::List(items) => items.iter().map(|(_, item)| item.to_json()).collect(),
+            Content::Map(fields) => (fields.iter())
                 .map(|(name, field)| (name.clone(), field.to_json()))
                 .filter(|(_, value)| !value.is_null())
                 .collect(),
@@ -88,16 +88,16 @@ impl Document {
         let mut problems: Vec<Problem> = Vec::new();
         let mut intact = true;
         let mut found = None;
-        while found.is_none() && problems.len() < MOST_MISTAKES {
+        while found.is_none() && problems.len() < MAX_MISTAKES {
             match serde_path_to_error::deserialize::<_, T>(rest.to_json()) {
                 Ok(value) => found = Some(value),
                 Err(error) => {
                     let path: Vec<&Segment> = error.path().iter().collect();
                     let mut field = String::new();
-                    let removed = rest.to_mut().cut(&path, &mut field);
+                    let removed = rest.to_mut().remove_at(&path, &mut field);
                     intact &= !matches!(path.last(), Some(Segment::Seq { .. }));
                     if !problems.iter().any(|earlier| earlier.is_within(&field)) {
-                        problems.push(Problem::new(field, plain(&error.inner().to_string())));
+                        problems.push(Problem::new(field, reword(&error.inner().to_string())));
                     }
                     if !removed {
                         break;
@@ -124,24 +124,24 @@ impl Document {
     }
 
     /// Removes the node at `path`, and spells the path as it stands in the file into `field`.
-    fn cut(&mut self, path: &[&Segment], field: &mut String) -> bool {
+    fn remove_at(&mut self, path: &[&Segment], field: &mut String) -> bool {
         fn descend<K>(
             children: &mut Vec<(K, Document)>,
             at: usize,
             path: &[&Segment],
             field: &mut String,
         ) -> bool {
-            if !children[at].1.cut(path, field) {
+            if !children[at].1.remove_at(path, field) {
                 children.remove(at);
             }
             true
         }
-        match (&mut self.shape, path) {
-            (Shape::List(items), [Segment::Seq { index }, path @ ..]) if *index < items.len() => {
+        match (&mut self.content, path) {
+            (Content::List(items), [Segment::Seq { index }, path @ ..]) if *index < items.len() => {
                 field.push_str(&format!("[{}]", items[*index].0));
                 descend(items, *index, path, field)
             }
-            (Shape::Map(fields), [Segment::Map { key }, path @ ..]) => {
+            (Content::Map(fields), [Segment::Map { key }, path @ ..]) => {
                 let Some(at) = fields.iter().position(|(name, _)| name == key) else {
                     return false;
                 };
@@ -156,13 +156,13 @@ impl Document {
     /// The line of `field`, or of the nearest enclosing node that the file has.
     fn line_of(&self, field: &str) -> u64 {
         let field = field.trim_start_matches('.');
-        let child = match &self.shape {
-            Shape::Scalar(_) => None,
-            Shape::List(items) => field.strip_prefix('[').and_then(|rest| {
+        let child = match &self.content {
+            Content::Scalar(_) => None,
+            Content::List(items) => field.strip_prefix('[').and_then(|rest| {
                 let (index, rest) = rest.split_once(']')?;
                 Some((&items.get(index.parse::<usize>().ok()?)?.1, rest))
             }),
-            Shape::Map(fields) => fields.iter().find_map(|(name, child)| {
+            Content::Map(fields) => fields.iter().find_map(|(name, child)| {
                 let rest = field.strip_prefix(name.as_str())?;
                 (rest.is_empty() || rest.starts_with(['.', '['])).then_some((child, rest))
             }),
@@ -173,7 +173,7 @@ impl Document {
 
 /// Rewords serde's messages for people who write YAML. A misplaced string is not quoted back,
 /// because it may be a secret.
-fn plain(message: &str) -> String {
+fn reword(message: &str) -> String {
     let message = match message.strip_prefix("invalid type: string ") {
         Some(rest) => format!("found text{}", &rest[rest.rfind(", expected").unwrap_or(0)..]),
         None => message.to_owned(),
@@ -195,29 +195,29 @@ fn plain(message: &str) -> String {
 
 impl<'de> Deserialize<'de> for Document {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let node = Spanned::<Shape>::deserialize(input)?;
-        Ok(Self { line: node.referenced.line(), shape: node.value })
+        let node = Spanned::<Content>::deserialize(input)?;
+        Ok(Self { line: node.referenced.line(), content: node.value })
     }
 }
 
-impl<'de> Deserialize<'de> for Shape {
+impl<'de> Deserialize<'de> for Content {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        input.deserialize_any(ShapeVisitor)
+        input.deserialize_any(ContentVisitor)
     }
 }
 
-struct ShapeVisitor;
+struct ContentVisitor;
 
 macro_rules! visit_scalars {
     ($($method:ident: $type:ty),*) => {$(
-        fn $method<E>(self, value: $type) -> Result<Shape, E> {
-            Ok(Shape::Scalar(value.into()))
+        fn $method<E>(self, value: $type) -> Result<Content, E> {
+            Ok(Content::Scalar(value.into()))
         }
     )*};
 }
 
-impl<'de> Visitor<'de> for ShapeVisitor {
-    type Value = Shape;
+impl<'de> Visitor<'de> for ContentVisitor {
+    type Value = Content;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a YAML value")
@@ -225,23 +225,23 @@ impl<'de> Visitor<'de> for ShapeVisitor {
 
     visit_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
 
-    fn visit_unit<E>(self) -> Result<Shape, E> {
-        Ok(Shape::Scalar(Value::Null))
+    fn visit_unit<E>(self) -> Result<Content, E> {
+        Ok(Content::Scalar(Value::Null))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut input: A) -> Result<Shape, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut input: A) -> Result<Content, A::Error> {
         let mut items = Vec::new();
         while let Some(item) = input.next_element()? {
             items.push((items.len(), item));
         }
-        Ok(Shape::List(items))
+        Ok(Content::List(items))
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut input: A) -> Result<Shape, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut input: A) -> Result<Content, A::Error> {
         let mut fields = Vec::new();
         while let Some((name, field)) = input.next_entry::<Spanned<String>, Document>()? {
             fields.push((name.value, Document { line: name.referenced.line(), ..field }));
         }
-        Ok(Shape::Map(fields))
+        Ok(Content::Map(fields))
     }
 }

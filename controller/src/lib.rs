@@ -1,50 +1,24 @@
-//! The GPU admission webhook and the autoscaler.
+//! The GPU admission webhook and the autoscaler's control loop.
 //!
-//! `judge` is the whole decision: pure functions of a pod, the policies and the `inventory`.
-//! `cluster` keeps those up to date and holds the little state that is shared, `webhook` puts the
-//! question, and `offline` puts it for manifests on disk. `room` asks the same rules how many more
-//! pods there could be, for `autoscale`.
+//! Each folder uses only those to its right, and `policy` and `inventory` do no I/O:
+//!
+//! `server` -> `webhook`, `autoscale` -> `kube` -> `policy` -> `inventory`
 
-mod admin;
 mod autoscale;
-mod cluster;
-mod crd;
-mod fetch;
-#[cfg(feature = "fuzz")]
-pub mod fuzz;
 mod inventory;
-mod judge;
-mod mutate;
-mod observe;
-mod offline;
-mod pod;
-mod room;
-mod rules;
+mod kube;
+mod policy;
 mod server;
-mod state;
-mod steer;
-#[cfg(test)]
-mod tests;
-mod token;
-mod vram;
 mod webhook;
 
-pub use autoscale::OwnGateways;
-pub use crd::crds;
-pub use offline::{Review, review};
-pub use server::{Options, run};
-pub use token::TokenFile;
-
-/// The decision by itself, for the benchmark.
-pub use {
-    inventory::{Inventory, Kind},
-    judge::{Occasion, World},
-    pod::Pod,
+pub use self::autoscale::OwnGateways;
+pub use self::kube::TokenFile;
+#[cfg(feature = "fuzz")]
+pub use self::policy::fuzz;
+pub use self::policy::offline::{Review, review};
+pub use self::server::{Options, run};
+// For the benchmark, which judges pods with no cluster.
+pub use self::{
+    inventory::{Inventory, Kind, Pod},
+    policy::{PolicyContext, ReviewKind},
 };
-
-const GIB: f64 = (1u64 << 30) as f64;
-
-/// A count of GPUs as people write it: `2`, `0.14`.
-fn count(gpus: f64) -> f64 {
-    (gpus * 100.0).round() / 100.0 + 0.0
-}

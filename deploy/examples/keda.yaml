@@ -22,7 +22,7 @@ spec:
   scaleTargetRef: {name: llama}
   maxReplicaCount: 240
   pollingInterval: 2
-  # The recommendation has already waited before it falls.
+  # No further delay: Anteroom's scale-down window has already passed.
   cooldownPeriod: 0
   advanced:
     horizontalPodAutoscalerConfig:

@@ -21,7 +21,7 @@ spec:
             - --model-id=mistralai/Mistral-7B-Instruct-v0.3
             - --max-total-tokens=16384
             - --port=8000
-            # The gateway finds the limit; TGI's own of 128 would be a lower one.
+            # The gateway paces requests, so TGI's default cap of 128 is raised out of its way.
             - --max-concurrent-requests=1024
           env:
             - name: HF_TOKEN

@@ -1,11 +1,11 @@
 //! What a review costs in a large cluster, and what the webhook adds to creating a pod.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::time::Instant;
 
 use anteroom_config::policy::GpuPolicy;
-use anteroom_controller::{Inventory, Kind, Occasion, World};
+use anteroom_config::resource::Validated;
+use anteroom_controller::{Inventory, Kind, Pod, PolicyContext, ReviewKind};
 use anteroom_loadtest::score::{quantile, sorted};
 
 use crate::harness::*;
@@ -51,43 +51,23 @@ pub fn reviews() {
             merged(labels, json!({format!("feature.node.kubernetes.io/some-feature-{n}"): "true"}))
         });
         let node = json!({"metadata": {"name": format!("node-{number}"), "labels": labels}, "status": {"allocatable": {"nvidia.com/gpu": 16 * replicas}}});
-        inventory.apply(now, Kind::Node, &node);
+        inventory.apply(now, Kind::Node, &node).unwrap();
     }
     (0..PODS).for_each(|number| {
-        inventory.apply(
-            now,
-            Kind::Pod,
-            &merged(pod(number), json!({"spec": {"nodeName": format!("node-{}", number % NODES)}})),
-        )
+        let node = json!({"spec": {"nodeName": format!("node-{}", number % NODES)}});
+        inventory.apply(now, Kind::Pod, &merged(pod(number), node)).unwrap();
     });
     let spec = merged(rules(), json!({"clusterGpuCap": 1e6, "maxReplicasPerModel": PODS}));
-    let document = json!({"apiVersion": "anteroom.dev/v1alpha1", "kind": "GpuPolicy", "metadata": {"name": "p"}, "spec": spec});
-    let policies = BTreeMap::from([(
-        "p".to_owned(),
-        GpuPolicy::parse_all(&document.to_string(), Path::new("p")).unwrap().remove(0).spec,
-    )]);
-    let (reservations, spend) = Default::default();
-    let world = World {
-        policies: &policies,
-        inventory: &inventory,
-        reservations: &reservations,
-        spend: &spend,
-        now,
-        groups: &[],
-        is_live: true,
-    };
+    let policies = BTreeMap::from([("p".to_owned(), GpuPolicy::read_spec(&spec).unwrap())]);
+    let context = PolicyContext::new(&policies, &inventory, now);
     let (mut mutating, mut validating) = (Vec::new(), Vec::new());
     for number in PODS..PODS + 1000 {
         let (mut json, start) = (pod(number), Instant::now());
-        world.mutate(&mut json).unwrap();
+        context.mutate(&mut json).unwrap();
         mutating.push(start.elapsed().as_secs_f64() * 1e3);
         let start = Instant::now();
-        assert!(
-            world
-                .validate(&anteroom_controller::Pod::read(&json).unwrap(), Occasion::Create)
-                .violations
-                .is_empty()
-        );
+        let verdict = context.validate(&Pod::read(&json).unwrap(), ReviewKind::Create);
+        assert!(verdict.violations.is_empty());
         validating.push(start.elapsed().as_secs_f64() * 1e3);
     }
     print_table(

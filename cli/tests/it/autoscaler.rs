@@ -18,7 +18,7 @@ impl Rig {
         .await;
     }
 
-    /// The status, once a condition says this.
+    /// The status, once it has a condition with this status and reason.
     async fn says(&self, namespace: &str, kind: &str, status: &str, reason: &str) -> Value {
         let path =
             format!("/apis/anteroom.dev/v1alpha1/namespaces/{namespace}/inferenceautoscalers/x");
@@ -40,9 +40,9 @@ impl Rig {
 #[ignore = "needs a Kubernetes control plane: make e2e"]
 async fn autoscalers_stop_at_what_would_be_admitted_and_would_fit() {
     let rig = Rig(Webhook::start(2, &[]).await);
-    let (cluster, gateway) = (&rig.0.cluster, Scripted::start(Some(50.0)).await);
+    let (cluster, gateway) = (&rig.0.cluster, FakeSignals::start(Some(50.0)).await);
     let _manager = cluster.controller_manager();
-    cluster.node("n", json!({}), json!({"nvidia.com/gpu": 8})).await;
+    rig.0.node("n", json!({}), json!({"nvidia.com/gpu": 8})).await;
     for namespace in ["a", "b"] {
         cluster.apply(merged(
             deployment(gpu_pod(1, json!({}))),
@@ -50,22 +50,23 @@ async fn autoscalers_stop_at_what_would_be_admitted_and_would_fit() {
         ));
     }
 
-    // Two that surge at once do not claim the same GPUs. K7, K10: it stays there while none starts.
+    // Two that surge at once do not claim the same GPUs, nor ask for more while no pod starts.
     let both = ["a", "b"].map(|namespace| gateway.autoscaler(namespace, json!({})));
     cluster.apply(json!({"apiVersion": "v1", "kind": "List", "items": both}));
     for namespace in ["a", "b"] {
         rig.says(namespace, "Limited", "True", "FreeGpus").await;
     }
-    pause(3000).await;
-    assert_eq!((rig.replicas("a").await + rig.replicas("b").await, rig.pending().await), (8, 0));
+    let total = async || rig.replicas("a").await + rig.replicas("b").await;
+    let bound = async || cluster.api.list("/api/v1/pods?fieldSelector=spec.nodeName=n").await.len();
+    eventually("8 bound pods", async || (bound().await == 8).then_some(())).await;
+    throughout(3, async || assert_eq!((total().await, rig.pending().await), (8, 0))).await;
     assert!(!cluster.kubectl("get events -A", "").unwrap().contains("FailedScheduling"));
 
-    // K9
+    // With no signals it holds.
     let before = rig.replicas("a").await;
     gateway.set(None);
     rig.says("a", "Active", "False", "NoSignals").await;
-    pause(5000).await;
-    assert_eq!(rig.replicas("a").await, before);
+    throughout(5, async || assert_eq!(rig.replicas("a").await, before)).await;
 
     // A rollout whose new pods find no node is no reason to shrink.
     let (larger, before) = if before >= 4 { ("a", before) } else { ("b", 8 - before) };
@@ -77,24 +78,23 @@ async fn autoscalers_stop_at_what_would_be_admitted_and_would_fit() {
     };
     select(json!({"misspelt": "label"}));
     eventually("a new pod to wait", async || (rig.pending().await > 0).then_some(())).await;
-    pause(3000).await;
-    assert_eq!(rig.replicas(larger).await, before);
+    throughout(3, async || assert_eq!(rig.replicas(larger).await, before)).await;
     select(Value::Null);
     gateway.set(Some(0.0));
     rig.reaches("a", 0).await;
     rig.reaches("b", 0).await;
     cluster.kubectl("delete ias x -n b", "").unwrap();
 
-    // K11, against a quota
+    // With one gateway silent it still grows, up to the quota.
     rig.0.policy(json!({"namespaces": {"a": {"gpuQuota": 3}}})).await;
-    let silent = Scripted::start(None).await;
+    let silent = FakeSignals::start(None).await;
     cluster
         .apply(gateway.autoscaler("a", json!({"gateways": {"urls": [silent.url, gateway.url]}})));
     gateway.set(Some(50.0));
     rig.says("a", "Active", "True", "PartialSignals").await;
     assert_eq!(rig.says("a", "Limited", "True", "Quota").await["replicas"], 3);
 
-    // K8
+    // Pods that never start do not stop it from shrinking.
     rig.0.policy(json!({})).await;
     cluster.apply(gateway.autoscaler("a", json!({"maxPendingPods": 2})));
     rig.reaches("a", 10).await;

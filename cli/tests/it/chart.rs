@@ -31,7 +31,7 @@ impl Installation {
         let cluster = Cluster::start().await;
         let _control_plane = [cluster.scheduler(), cluster.controller_manager()];
         let kubelet = Kubelet::start(&cluster, ENGINE);
-        cluster.node("gpus", json!({}), json!({"nvidia.com/gpu": 8})).await;
+        cluster.node("gpus", json!({}), json!({"nvidia.com/gpu": 8}));
         let secret =
             "secret generic keys -n anteroom --from-literal web=sk-web --from-literal jobs=sk-jobs";
         for what in ["namespace anteroom", "namespace team-a", secret] {
@@ -119,7 +119,7 @@ async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
         (api.get(DEPLOYMENT).await["spec"]["replicas"] == 8).then_some(())
     })
     .await;
-    // The leader tells of a change only after it has made it.
+    // The leader writes the Event after it scales, so wait for that before killing it.
     eventually("its event", async || {
         it.cluster.kubectl("get events -n team-a", "").unwrap().contains("to 8: ").then_some(())
     })
@@ -133,9 +133,9 @@ async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
     })
     .await;
     assert_eq!(condition(&converged, "Limited", "True"), Some("FreeGpus"), "{converged:#}");
-    pause(8000).await;
+    throughout(8, async || assert_eq!(api.get(AUTOSCALER).await, converged, "it was rewritten"))
+        .await;
     assert!(!load.has_ended());
-    assert_eq!(api.get(AUTOSCALER).await, converged, "nothing is written once it has converged");
     assert_eq!([api.list(PODS).await.len(), it.kubelet.started("llama").len()], [8, 8]);
     let shown = it.cluster.kubectl("get ias,events -n team-a", "").unwrap();
     assert!(shown.contains("FreeGpus") && !shown.contains("FailedScheduling"), "{shown}");
@@ -152,7 +152,7 @@ async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
         [&json!({}), &Value::Null]
     );
 
-    // K12. These outlast the way down to one replica, which must be one that has a stream.
+    // These streams outlast the scale-down to one replica, which must keep a pod that has one.
     let streams = join_all((0..3).map(|_| it.ask(700))).await;
     let streams = tokio::spawn(join_all(streams.into_iter().map(reqwest::Response::text)));
     it.has_ready(1).await;
@@ -179,7 +179,7 @@ async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
     assert!(it.ask(5).await.text().await.unwrap().ends_with(DONE));
     assert_eq!(api.get(AUTOSCALER).await["status"]["decisions"][0]["reason"], "Waking");
 
-    // K6
+    // With no controller and `failurePolicy: Fail`, only exempt namespaces can create pods.
     it.kubelet.kill(&second_leader);
     let create = |namespace: &str| {
         let pod = gpu_pod(

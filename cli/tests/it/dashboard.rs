@@ -12,14 +12,15 @@ async fn the_demo_s_first_minute_shows_a_flood_shed_and_the_objectives_kept() {
     let browser = Browser::open(line.rsplit(' ').next().unwrap()).await;
     browser.shows("Who is being refused", &["Nobody."]).await;
     browser.shows("Who is being refused", &["backfill", "batch", "gives way"]).await;
-    pause(15_000).await;
+    let refused = async || browser.shows("Who is being refused", &[]).await;
+    throughout(15, async || assert!(!refused().await.contains("interactive"))).await;
     browser.inspect("demo").await;
     let met = browser.shows("Within objectives", &["%"]).await;
     assert!(
         met.lines().find_map(|line| line.strip_suffix('%')?.parse::<f64>().ok()) >= Some(90.0),
         "{met}"
     );
-    assert!(!browser.shows("Who is being refused", &[]).await.contains("interactive"));
+    assert!(!refused().await.contains("interactive"));
     browser.shows("Tenants", &["chat", "search", "backfill"]).await;
     browser.shows("Backends", &["up", "work/s"]).await;
     browser.shows("Time to first token", &["interactive", "objective 3 s"]).await;
@@ -69,7 +70,7 @@ async fn the_controller_s_page_says_who_was_denied_and_what_holds_scaling_back()
     let token = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&token, "\u{feff}sesame\n").unwrap();
     let webhook = Webhook::start(1, &["--admin-token-file", token.path().to_str().unwrap()]).await;
-    let browser = Browser::open(&webhook.admin).await;
+    let browser = Browser::open(&webhook.admins[0]).await;
     browser.shows("", &["Admin token"]).await;
     browser.type_into("#token", "sesame\n").await;
     browser.shows("", &["There is no GpuPolicy", "No node offers a GPU."]).await;

@@ -57,7 +57,7 @@ async fn every_query_finds_data_in_a_prometheus_that_scrapes_the_product() {
 
     let (folder, address) = (tempfile::tempdir().unwrap(), free_address());
     let targets =
-        [&gateways[0].admin, &gateways[1].admin, webhook.admin.trim_start_matches("http://")];
+        [&gateways[0].admin, &gateways[1].admin, webhook.admins[0].trim_start_matches("http://")];
     let settings = json!({
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"}, "rule_files": [repository(ALERTS)],
         "scrape_configs": [{"job_name": "anteroom", "static_configs": [{"targets": targets}]}],

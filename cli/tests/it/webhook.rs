@@ -20,6 +20,15 @@ fn serving(arguments: &str) -> Value {
     gpu_pod(1, json!({"spec": {"containers": {"args": arguments.split(' ').collect::<Vec<_>>()}}}))
 }
 
+/// The AdmissionReview that the API server sends for a new pod.
+fn creation(namespace: &str, pod: Value) -> Value {
+    let request = json!({
+        "uid": "u", "operation": "CREATE", "namespace": namespace, "userInfo": {}, "object": pod,
+        "kind": {"group": "", "version": "v1", "kind": "Pod"}, "resource": {"group": "", "version": "v1", "resource": "pods"},
+    });
+    json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request})
+}
+
 fn models() -> Value {
     let model = |billions: u32| json!({"parameters": billions, "layers": 32, "kvHeads": 8, "headSize": 128, "contextLength": 4096});
     json!({"models": {"1b": model(1), "8b": model(8), "70b": model(70)}})
@@ -27,7 +36,7 @@ fn models() -> Value {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs a Kubernetes control plane: make e2e"]
-async fn rules_about_the_pod_itself() {
+async fn a_pod_is_refused_for_its_labels_size_and_classes_as_each_mode_says() {
     let hook = Webhook::start(1, &["--certificate-rotation", "5s"]).await;
     let kubectl = |words: &str, input: Value| hook.cluster.kubectl(words, input);
     let versioned = |gpus| gpu_pod(gpus, json!({"metadata": {"labels": {"model-version": "v1"}}}));
@@ -52,7 +61,7 @@ async fn rules_about_the_pod_itself() {
     );
     hook.create("a", gpu_pod(0, json!({}))).await.unwrap();
 
-    // K1
+    // Init containers, sidecars and later containers all count.
     let two = json!({"name": "other", "image": "x", "resources": {"limits": {GPU: 2}}});
     let (plain, sidecar) = (
         json!({"name": "plain", "image": "x"}),
@@ -65,7 +74,7 @@ async fn rules_about_the_pod_itself() {
     ] {
         hook.refuses("gpusPerPod", "a", merged(versioned(0), json!({"spec": spec}))).await;
     }
-    // K4
+    // A pod that breaks the policy can still be deleted.
     kubectl("delete -n a pod stuck --wait=false", json!(0)).unwrap();
     kubectl(
         "patch -n a pod stuck --type merge --patch-file /dev/stdin",
@@ -114,10 +123,10 @@ async fn rules_about_the_pod_itself() {
         hook.controllers[0].stderr.all().iter().filter(|line| line.contains("was rotated")).count()
     };
     eventually("two rotations", async || {
-        hook.trial("b", one()).await.map(|_| rotations() >= 3).unwrap().then_some(())
+        hook.dry_run("b", one()).await.map(|_| rotations() >= 3).unwrap().then_some(())
     })
     .await;
-    hook.trial("b", one()).await.unwrap();
+    hook.dry_run("b", one()).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -143,9 +152,9 @@ async fn workloads_are_judged_by_their_kind_and_only_when_their_template_changes
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs a Kubernetes control plane: make e2e"]
-async fn rules_that_count() {
+async fn caps_budgets_and_quotas_hold_across_replicas_and_bursts() {
     let hook = Webhook::start(2, &[]).await;
-    hook.cluster.node("n", json!({}), json!({GPU: 2})).await;
+    hook.node("n", json!({}), json!({GPU: 2})).await;
     hook.policy(
         json!({"clusterGpuCap": 2, "batch": {"priorityClasses": ["low"], "minFreeGpus": 1}}),
     )
@@ -161,27 +170,15 @@ async fn rules_that_count() {
     let budget = json!({"budget": {"pricePerGpuHour": 3600, "overrideGroups": ["system:masters"]}, "namespaces": {"a": {"monthlyBudget": 1}}});
     hook.policy(merged(budget.clone(), json!({"namespaces": {"a": {"monthlyBudget": 1000}}})))
         .await;
-    hook.trial("a", one()).await.unwrap();
+    hook.dry_run("a", one()).await.unwrap();
     hook.policy(budget).await;
-    eventually("the budget to run out", async || hook.trial("a", one()).await.err()).await;
-    pause(5500).await;
+    hook.inventory_shows("the spend", |all| all["spendByNamespace"]["a"].as_f64() >= Some(1.0))
+        .await;
     hook.refuses("budget", "a", one()).await;
-    hook.trial(
-        "a",
-        gpu_pod(
-            1,
-            json!({"metadata": {"annotations": {"anteroom.dev/budget-override": "launch"}}}),
-        ),
-    )
-    .await
-    .unwrap();
-    assert!(
-        hook.controllers.iter().any(|controller| controller
-            .stdout
-            .all()
-            .concat()
-            .contains("was overridden: launch"))
-    );
+    let annotations = json!({"anteroom.dev/budget-override": "launch"});
+    hook.dry_run("a", gpu_pod(1, json!({"metadata": {"annotations": annotations}}))).await.unwrap();
+    let logs = || hook.controllers.iter().map(|controller| controller.stdout.all().concat());
+    assert!(logs().any(|log| log.contains("was overridden: launch")));
 
     hook.delete_pods().await;
     hook.policy(json!({"maxReplicasPerModel": 1})).await;
@@ -189,32 +186,27 @@ async fn rules_that_count() {
     hook.refuses("replicasPerModel", "a", serving("--model 8b")).await;
     hook.create("a", serving("--model 1b")).await.unwrap();
 
-    // K2, with K3's change of policy in its midst
+    // A burst cannot exceed a quota, even if the policy changes or a controller dies meanwhile.
     hook.delete_pods().await;
     let quotas = |extra: u32| json!({"failClosed": true, "maxGpusPerPod": extra, "namespaces": {"a": {"gpuQuota": 10}, "b": {"gpuQuota": 10}}});
     hook.policy(quotas(1)).await;
-    assert!(join_all((0..20).map(|_| hook.trial("a", one()))).await.iter().all(Result::is_ok));
+    assert!(join_all((0..20).map(|_| hook.dry_run("a", one()))).await.iter().all(Result::is_ok));
     let burst = async |namespace| {
         join_all((0..200).map(|_| hook.create(namespace, one()))).await.iter().flatten().count()
     };
+    let begun = async |namespace: &str| {
+        let holds = |all: &Value| all["heldByNamespace"][namespace].is_number();
+        hook.inventory_shows("the burst", holds).await
+    };
     let meanwhile = async {
-        pause(200).await;
+        begun("a").await;
         hook.policy(quotas(2)).await
     };
     assert_eq!(tokio::join!(burst("a"), meanwhile).0, 10);
-    assert!(
-        hook.controllers.iter().all(|controller| controller
-            .stdout
-            .all()
-            .concat()
-            .contains("namespaceQuota"))
-    );
+    assert!(logs().all(|log| log.contains("namespaceQuota")));
     hook.refuses("namespaceQuota", "a", one()).await;
     let kill = async {
-        eventually("the burst to begin", async || {
-            hook.get("/inventory").await["heldByNamespace"].get("b").map(drop)
-        })
-        .await;
+        begun("b").await;
         hook.controllers[0].signal("KILL");
     };
     assert!((1..=10).contains(&tokio::join!(burst("b"), kill).0));
@@ -222,19 +214,14 @@ async fn rules_that_count() {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs a Kubernetes control plane: make e2e"]
-async fn rules_and_mutations_about_nodes() {
+async fn pods_are_steered_to_nodes_that_qualify_and_refused_if_none_does() {
     let hook = Webhook::start(1, &[]).await;
     let labels = |class: &str, mib: &str| json!({"gpu-class": class, "nvidia.com/gpu.memory": mib, "nvidia.com/gpu.product": class});
-    hook.cluster.node("small", labels("t4", "15360"), json!({GPU: 8})).await;
-    hook.cluster.node("large", labels("h100", "81920"), json!({GPU: 4})).await;
-    hook.cluster
-        .node(
-            "mig",
-            json!({}),
-            json!({SLICE: 3, "nvidia.com/mig-1g.5gb": 1, "nvidia.com/mig-7g.80gb": 1}),
-        )
-        .await;
-    hook.cluster.node("cpu", json!({}), json!({"cpu": "1"})).await;
+    hook.node("small", labels("t4", "15360"), json!({GPU: 8})).await;
+    hook.node("large", labels("h100", "81920"), json!({GPU: 4})).await;
+    let slices = json!({SLICE: 3, "nvidia.com/mig-1g.5gb": 1, "nvidia.com/mig-7g.80gb": 1});
+    hook.node("mig", json!({}), slices).await;
+    hook.cluster.node("cpu", json!({}), json!({"cpu": "1"}));
     let on = |class: &str| json!({"spec": {"nodeSelector": {"gpu-class": class}}});
 
     hook.policy(merged(models(), json!({"vramFit": true, "scarcityThreshold": 0.2}))).await;
@@ -243,7 +230,7 @@ async fn rules_and_mutations_about_nodes() {
             .await
             .contains("weights 130.39 + KV cache 0.50")
     );
-    hook.trial("a", serving("--model 1b")).await.unwrap();
+    hook.dry_run("a", serving("--model 1b")).await.unwrap();
     for _ in 0..3 {
         assert_eq!(hook.lands_on("a", serving("--model 8b --max-model-len 32k")).await, "large");
     }
@@ -283,21 +270,17 @@ async fn rules_and_mutations_about_nodes() {
             .map(drop)
     })
     .await;
-    pause(1500).await;
     hook.refuses("tenantIsolation", "b", one()).await;
+    // Until its next round has seen its own write, the controller would remove a new reset marker.
+    throughout(2, async || _ = hook.dry_run("b", one()).await.unwrap_err()).await;
     hook.cluster.kubectl("annotate node large anteroom.dev/gpu-reset=true", "").unwrap();
-    pause(300).await;
+    eventually("the reset to be seen", async || hook.dry_run("b", one()).await.ok()).await;
     assert_eq!(hook.lands_on("b", one()).await, "large");
     hook.refuses("tenantIsolation", "a", merged(one(), on("h100"))).await;
 
     for name in ["shared-1", "shared-2"] {
-        hook.cluster
-            .node(
-                name,
-                merged(labels("shared", "40960"), json!({"nvidia.com/gpu.replicas": "4"})),
-                json!({GPU: 4}),
-            )
-            .await;
+        let sliced = merged(labels("shared", "40960"), json!({"nvidia.com/gpu.replicas": "4"}));
+        hook.node(name, sliced, json!({GPU: 4})).await;
     }
     let sharing = |part: &str| {
         merged(serving(&format!("--model 1b --gpu-memory-utilization {part}")), on("shared"))
@@ -316,7 +299,7 @@ async fn rules_and_mutations_about_nodes() {
         hook.policy(spec).await;
         assert!(hook.refuses("sharedHeadroom", "a", sharing("0.2")).await.contains(why));
     }
-    hook.trial("b", sharing("0.2")).await.unwrap();
+    hook.dry_run("b", sharing("0.2")).await.unwrap();
     let metrics = hook.admin("/metrics").await.text().await.unwrap();
     assert!(
         metrics.contains("anteroom_node_headroom_bytes{node=\"shared-1\"} 20937965568"),
@@ -332,14 +315,8 @@ async fn rules_and_mutations_about_nodes() {
         json!({"inventory": {"dcgm": {"namespace": "b", "selector": "app=dcgm", "port": port}}}),
     )
     .await;
-    eventually("the reading", async || {
-        hook.get("/inventory")
-            .await
-            .to_string()
-            .contains(r#""headroomBytes":1073741824.0"#)
-            .then_some(())
-    })
-    .await;
+    let has_reading = |all: &Value| all.to_string().contains(r#""headroomBytes":1073741824.0"#);
+    hook.inventory_shows("the reading", has_reading).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -368,22 +345,13 @@ async fn bad_reviews_get_an_error_and_a_stale_inventory_fails_as_chosen() {
     assert_eq!(status, 400);
     // The connection may be closed before the client has sent it all and can read the answer.
     let oversized =
-        trusting(&cert).build().unwrap().post(&url).body(vec![b' '; 8 << 20]).send().await;
+        trusting(&cert).build().unwrap().post(&url).body(vec![b' '; 40 << 20]).send().await;
     assert!(oversized.map_or(true, |reply| reply.status() == 413));
 
-    // K5, asked directly, since this API server would drop the fields itself.
+    // Unknown fields survive a patch. This API server would drop them, so it is bypassed.
     let future = gpu_pod(1, json!({"spec": {"future": 1, "containers": {"future": [2]}}}));
-    let review =
-        json!({"request": {"uid": "u", "operation": "CREATE", "namespace": "b", "object": future}});
-    let reply: Value = http
-        .post(url.replace("validate", "mutate"))
-        .json(&review)
-        .send()
-        .await
-        .unwrap()
-        .json()
-        .await
-        .unwrap();
+    let request = http.post(url.replace("validate", "mutate")).json(&creation("b", future));
+    let reply: Value = request.send().await.unwrap().json().await.unwrap();
     let patch: k8s_openapi::ByteString =
         serde_json::from_value(reply["response"]["patch"].clone()).unwrap();
     let only = json!([{"op": "add", "path": "/spec/containers/0/resources/limits/memory", "value": "1024"}]);
@@ -391,11 +359,62 @@ async fn bad_reviews_get_an_error_and_a_stale_inventory_fails_as_chosen() {
 
     hook.cluster.api_server.signal("KILL");
     let allowed = async |namespace: &str| {
-        let review = json!({"request": {"uid": "u", "operation": "CREATE", "namespace": namespace, "object": one()}});
-        http.post(&url).json(&review).send().await.unwrap().json::<Value>().await.unwrap()["response"]["allowed"].take()
+        let reply = http.post(&url).json(&creation(namespace, one())).send().await.unwrap();
+        reply.json::<Value>().await.unwrap()["response"]["allowed"].take()
     };
     supplied.stderr.containing("a watch failed").await;
     assert_eq!([allowed("a").await, allowed("b").await], [false, true]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a Kubernetes control plane: make e2e"]
+async fn whatever_the_api_server_accepts_is_judged_and_counted() {
+    let hook = Webhook::start(1, &[]).await;
+    let create =
+        |at: &str, object: &Value| hook.cluster.kubectl(&format!("create -n {at} -f -"), object);
+    hook.node("n", json!({}), json!({GPU: 8, "ephemeral-storage": "1Ei"})).await;
+    hook.policy(json!({"namespaces": {"a": {"gpuQuota": 0}, "b": {"gpuQuota": 100}}})).await;
+    let deep = (0..200).fold(json!({}), |inner, _| json!({"f:x": inner}));
+    let config = json!([{"opaque": {"driver": "gpu.nvidia.com", "parameters": deep}}]);
+    let requests =
+        json!([{"name": "gpu", "exactly": {"deviceClassName": "gpu.nvidia.com", "count": 8}}]);
+    let spec = json!({"spec": {"devices": {"requests": requests, "config": config}}});
+    let template = json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate", "metadata": {"name": "t"}, "spec": spec});
+    create("a", &template).and(create("b", &template)).unwrap();
+
+    let container = |patch: Value| gpu_pod(8, json!({"spec": {"containers": patch}}));
+    let limit =
+        |name: &str, amount: &str| container(json!({"resources": {"limits": {name: amount}}}));
+    let managed = |time: &str, fields: Value| {
+        let entry = json!({"manager": "m", "operation": "Update", "apiVersion": "v1", "time": time, "fieldsType": "FieldsV1", "fieldsV1": fields});
+        gpu_pod(8, json!({"metadata": {"managedFields": [entry]}}))
+    };
+    let pods = [
+        limit("ephemeral-storage", "1Ei"),
+        limit("memory", "1E"),
+        limit("memory", "1e400"),
+        limit("cpu", "5u"),
+        managed("9999-12-31T23:59:59Z", json!({"f:x": {}})),
+        managed("2026-01-01T00:00:00Z", deep),
+        container(json!({"env": [{"name": "X", "value": "<".repeat(1_300_000)}]})),
+        gpu_pod(
+            0,
+            json!({"spec": {"resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": "t"}]}}),
+        ),
+    ];
+    for (index, pod) in pods.into_iter().enumerate() {
+        let pod = merged(pod, json!({"metadata": {"name": format!("p{index}")}}));
+        // kubectl would escape each `<`, and so pass the API server's limit on a request.
+        let create = async |at| match pod["spec"]["containers"][0].get("env") {
+            Some(_) => hook.create(at, pod.clone()).await.map(drop),
+            None => create(at, &pod).map(drop),
+        };
+        let why = create("a").await.unwrap_err();
+        assert!(why.contains("namespaceQuota: it asks for 8 GPUs"), "{index}: {why}");
+        create("b").await.unwrap();
+        let held = json!({"b": 8.0 * (index + 1) as f64});
+        hook.inventory_shows("the pod", |all| all["heldByNamespace"] == held).await;
+    }
 }
 
 #[test]

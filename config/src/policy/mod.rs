@@ -6,21 +6,36 @@ mod validate;
 use std::collections::BTreeMap;
 
 use chrono::{NaiveTime, Weekday};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube_derive::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::model::{Model, Shape};
 use crate::ByteSize;
-
-pub type GpuPolicy = crate::resource::Resource<Policy>;
+use crate::resource::Status;
 
 /// Which pods may have a GPU, and which kind. Every rule is off until it is set.
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, CustomResource)]
+#[allow(clippy::duplicated_attributes, reason = "several columns have the same type")]
+#[kube(group = "anteroom.dev", version = "v1alpha1", kind = "GpuPolicy")]
+#[kube(doc = "Rules for GPU pods.", status = "Status", crates(kube_core = "kube_core"))]
+#[kube(printcolumn(name = "Mode", type_ = "string", json_path = ".spec.mode"))]
+#[kube(printcolumn(
+    name = "Valid",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="Valid")].status"#
+))]
+#[kube(printcolumn(
+    name = "Message",
+    type_ = "string",
+    json_path = r#".status.conditions[?(@.type=="Valid")].message"#
+))]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default, expecting = "a mapping of rules")]
 pub struct Policy {
     /// `Audit` records, `Warn` also tells kubectl, and `Enforce` refuses and patches.
     pub mode: Mode,
-    /// A mode for single rules and mutations, by name.
+    /// Overrides `mode` for individual rules and mutations, by name.
     pub rule_modes: BTreeMap<String, Mode>,
     /// Refuses GPU pods while they cannot be judged: on an internal error or a stale inventory.
     pub fail_closed: bool,
@@ -30,7 +45,7 @@ pub struct Policy {
     pub required_labels: Vec<RequiredLabel>,
     /// The most GPUs for one pod.
     pub max_gpus_per_pod: Option<f64>,
-    /// Exceptions to that by the kind of the pod's owner, such as `{Job: 8}`.
+    /// Exceptions to `maxGpusPerPod` by the kind of the pod's owner, such as `{Job: 8}`.
     pub max_gpus_per_pod_by_owner: BTreeMap<String, f64>,
     /// The most GPUs for all pods together.
     pub cluster_gpu_cap: Option<f64>,
@@ -46,9 +61,9 @@ pub struct Policy {
     pub models: BTreeMap<String, Model>,
     /// Refuses a model that fits no node, and steers it to those that it fits.
     pub vram_fit: bool,
-    /// The part of a shared GPU's memory that its pods may take together, such as 0.85.
+    /// The fraction of a shared GPU's memory that its pods may take together, such as 0.85.
     pub shared_memory_threshold: Option<f64>,
-    /// Past this part of the cluster's GPUs, a model that fits a MIG slice gets no whole GPU.
+    /// Once this fraction of all GPUs is in use, a model that fits a MIG slice gets no whole GPU.
     pub scarcity_threshold: Option<f64>,
     /// What GPUs cost, for `monthlyBudget`.
     pub budget: Budget,
@@ -58,11 +73,11 @@ pub struct Policy {
     pub mutations: Mutations,
     /// How GPUs are recognised and measured.
     pub inventory: InventorySettings,
-    /// Settings for single namespaces, by name.
+    /// Settings for individual namespaces, by name.
     pub namespaces: BTreeMap<String, Namespace>,
 }
 
-/// From the mildest.
+/// Ordered from the mildest to the strictest.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, JsonSchema,
 )]
@@ -94,7 +109,7 @@ pub const RULES: [&str; 17] = [
     "memoryLimit",
 ];
 
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a mapping such as `{key: model-version}`")]
 pub struct RequiredLabel {
     /// The label.
@@ -103,40 +118,34 @@ pub struct RequiredLabel {
     pub allowed: Option<Vec<String>>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
-#[serde(
-    rename_all = "camelCase",
-    deny_unknown_fields,
-    default,
-    expecting = "a mapping such as `{gpuQuota: 4}`"
-)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+#[serde(expecting = "a mapping such as `{gpuQuota: 4}`")]
 pub struct Namespace {
-    /// Its own mode.
+    /// Overrides the policy's `mode`.
     pub mode: Option<Mode>,
     /// The most GPUs for its pods together.
     pub gpu_quota: Option<f64>,
-    /// In place of the policy's.
+    /// Overrides the policy's `maxGpusPerPod`.
     pub max_gpus_per_pod: Option<f64>,
-    /// In place of the policy's.
+    /// Overrides the policy's `maxReplicasPerModel`.
     pub max_replicas_per_model: Option<u32>,
-    /// In place of the policy's.
+    /// Overrides the policy's `allowedPriorityClasses`.
     pub allowed_priority_classes: Option<Vec<String>>,
-    /// In place of the policy's.
+    /// Overrides the policy's `allowedDeviceClasses`.
     pub allowed_device_classes: Option<Vec<String>>,
     /// What it may spend in a calendar month (UTC), in the unit of the prices.
     pub monthly_budget: Option<f64>,
     /// The tenant that it belongs to; its own name if omitted.
     pub tenant: Option<String>,
     /// Memory on every shared GPU that other tenants must leave for it.
+    #[schemars(with = "Option<IntOrString>")]
     pub reserved_headroom: Option<ByteSize>,
 }
 
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(
-    rename_all = "camelCase",
-    deny_unknown_fields,
-    expecting = "a mapping with `priorityClasses`"
-)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[serde(expecting = "a mapping with `priorityClasses`")]
 pub struct Batch {
     /// The priority classes that count as batch.
     pub priority_classes: Vec<String>,
@@ -147,12 +156,9 @@ pub struct Batch {
     pub blocked_windows: Vec<Window>,
 }
 
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(
-    rename_all = "camelCase",
-    deny_unknown_fields,
-    expecting = "a mapping with `start`, `end` and `timeZone`"
-)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[serde(expecting = "a mapping with `start`, `end` and `timeZone`")]
 pub struct Window {
     /// The days on which it starts, such as `[Mon, Tue]`; all if omitted.
     #[schemars(with = "Option<Vec<String>>")]
@@ -160,7 +166,7 @@ pub struct Window {
     /// A time such as `"09:00"`.
     #[schemars(with = "String")]
     pub start: NaiveTime,
-    /// If it is not after `start`, it is on the next day.
+    /// The time at which it ends; on the next day if it is not after `start`.
     #[schemars(with = "String")]
     pub end: NaiveTime,
     /// An IANA name such as `Europe/Berlin`.
@@ -168,13 +174,9 @@ pub struct Window {
     pub time_zone: chrono_tz::Tz,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
-#[serde(
-    rename_all = "camelCase",
-    deny_unknown_fields,
-    default,
-    expecting = "a mapping with `pricePerGpuHour`"
-)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+#[serde(expecting = "a mapping with `pricePerGpuHour`")]
 pub struct Budget {
     /// The price of one physical GPU for an hour.
     pub price_per_gpu_hour: Option<f64>,
@@ -184,13 +186,9 @@ pub struct Budget {
     pub override_groups: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
-#[serde(
-    rename_all = "camelCase",
-    deny_unknown_fields,
-    default,
-    expecting = "a mapping of mutations"
-)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+#[serde(expecting = "a mapping of mutations")]
 pub struct Mutations {
     /// Sends GPU pods to their class of node.
     pub placement: Option<Placement>,
@@ -201,16 +199,13 @@ pub struct Mutations {
     /// Sets a missing `model-version` label from the image's tag.
     pub model_version_from_image: bool,
     /// The memory limit for GPU containers that have none, such as `32Gi`.
+    #[schemars(with = "Option<IntOrString>")]
     pub default_memory_limit: Option<ByteSize>,
 }
 
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(
-    rename_all = "camelCase",
-    deny_unknown_fields,
-    default,
-    expecting = "a mapping such as `{defaultClass: a100}`"
-)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+#[serde(expecting = "a mapping such as `{defaultClass: a100}`")]
 pub struct Placement {
     /// The label that names the class, on pods and on nodes.
     pub class_label: String,
@@ -230,13 +225,9 @@ impl Default for Placement {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
-#[serde(
-    rename_all = "camelCase",
-    deny_unknown_fields,
-    default,
-    expecting = "a mapping of settings"
-)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+#[serde(expecting = "a mapping of settings")]
 pub struct InventorySettings {
     /// Further resource names that are GPUs, each with the physical GPUs in one unit.
     pub resources: BTreeMap<String, f64>,
@@ -244,13 +235,13 @@ pub struct InventorySettings {
     pub device_classes: Vec<String>,
     /// A node label with each GPU's memory in MiB, where Feature Discovery does not run.
     pub memory_label: Option<String>,
-    /// A node label with the GPU's product name, likewise.
+    /// A node label with the GPU's product name, where Feature Discovery does not run.
     pub product_label: Option<String>,
     /// DCGM exporters, for the memory really in use on shared GPUs.
     pub dcgm: Option<Dcgm>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a mapping with `namespace` and `selector`")]
 pub struct Dcgm {
     /// The exporter pods' namespace.

@@ -1,18 +1,15 @@
 //! A model in the catalogue: enough of its shape to size its weights and its KV cache.
 
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::ByteSize;
 
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
-#[serde(
-    rename_all = "camelCase",
-    deny_unknown_fields,
-    default,
-    expecting = "a model with `parameters` and its shape"
-)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+#[serde(expecting = "a model with `parameters` and its shape")]
 pub struct Model {
     /// Other names for it, such as a path or a label's value.
     pub aliases: Vec<String>,
@@ -45,6 +42,7 @@ pub struct Model {
     /// The bits of its stored weights; 16 if omitted.
     pub weight_bits: Option<u32>,
     /// Memory that must stay free on a shared GPU that runs it.
+    #[schemars(with = "Option<IntOrString>")]
     pub min_headroom: Option<ByteSize>,
     /// The most of its instances on one shared GPU.
     pub max_instances_per_gpu: Option<u32>,
@@ -62,19 +60,19 @@ pub struct Shape {
     pub kv_heads: u32,
     pub head_size: u32,
     pub latent_size: Option<u32>,
-    /// The window, and how often a layer has none.
+    /// The sliding window's size, and `full_attention_every`.
     pub sliding: Option<(u32, Option<u32>)>,
     pub context_length: Option<u32>,
     pub weight_bits: u32,
 }
 
 impl Model {
-    /// Absent for an entry that only sets limits, and has no `parameters`.
+    /// `None` for an entry with no `parameters`, which only sets limits.
     pub fn shape(&self) -> Option<&Shape> {
         self.shape.as_ref()
     }
 
-    pub(super) fn work_out_shape(&self) -> Result<Option<Shape>, String> {
+    pub(super) fn resolve_shape(&self) -> Result<Option<Shape>, String> {
         let Some(billions) = self.parameters else {
             let is_sized = self.config_json.is_some() || self.layers.is_some();
             return if is_sized {

@@ -6,21 +6,20 @@ use std::time::{Duration, Instant};
 
 use anteroom_admission::Signals;
 use anteroom_config::autoscaler::{self, MAX_GATEWAYS, SecretRef};
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use futures_util::future::join_all;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 
-use super::pods::{self, Pods};
-use crate::fetch;
-use crate::state::Controller;
-use crate::token::TokenFile;
+use super::Shared;
+use super::pods::PodWatch;
+use crate::kube::{TokenFile, fetch};
 
 /// A gateway that is slower than this does not hold up the decision.
 const TIMEOUT: Duration = Duration::from_millis(900);
-const TOKEN_LIFE: Duration = Duration::from_secs(30);
+const TOKEN_TTL: Duration = Duration::from_secs(30);
 const DEFAULT_PORT: u16 = 9090;
-/// In bytes: one round's answers together, and the name by which a gateway is remembered.
+/// The most bytes in one round's answers together, and in a gateway's instance name.
 const MAX_ALL_PAGES: usize = 64 << 20;
 const MAX_INSTANCE: usize = 64;
 
@@ -35,7 +34,7 @@ pub struct OwnGateways {
 
 enum Source {
     Urls(Vec<String>),
-    Pods(Pods, u16),
+    Pods(PodWatch, u16),
 }
 
 pub struct Gateways {
@@ -46,98 +45,88 @@ pub struct Gateways {
     token_read: Option<Instant>,
 }
 
-/// An entry for each gateway that should have answered, and why the first that did not, did not.
+/// One round's signals, with `None` for each gateway that failed to answer, and the first failure.
 #[derive(Default)]
-pub struct Reading {
+pub struct Scrape {
     pub reports: Vec<Option<Signals>>,
     pub failure: Option<String>,
 }
 
 impl Gateways {
     pub fn new(
-        controller: &Controller,
+        shared: &Shared,
         namespace: &str,
         spec: Option<&autoscaler::Gateways>,
     ) -> anyhow::Result<Self> {
-        let client = &controller.client;
-        let Some(spec) = spec else {
-            let own = controller.gateways.as_ref();
-            let own =
-                own.context("set `spec.gateways`: the controller has no --gateway-selector")?;
-            let source =
-                Source::Pods(Pods::watch(client, &controller.namespace, &own.selector), own.port);
-            return Ok(Self {
-                source,
-                file: own.token.clone(),
-                secret: None,
-                token: None,
-                token_read: None,
-            });
+        let cluster = &shared.cluster;
+        let (source, file) = match (spec, &shared.gateways) {
+            (None, None) => bail!("set `spec.gateways`: the controller has no --gateway-selector"),
+            (None, Some(own)) => {
+                let pods = PodWatch::start(cluster, &cluster.namespace, &own.selector);
+                (Source::Pods(pods, own.port), own.token.clone())
+            }
+            (Some(spec @ autoscaler::Gateways { selector: Some(selector), .. }), _) => {
+                let namespace = spec.namespace.as_deref().unwrap_or(namespace);
+                let port = spec.port.map_or(DEFAULT_PORT, NonZeroU16::get);
+                (Source::Pods(PodWatch::start(cluster, namespace, selector), port), None)
+            }
+            (Some(spec), _) => {
+                (Source::Urls(spec.urls.iter().flatten().map(ToString::to_string).collect()), None)
+            }
         };
-        let source = match &spec.selector {
-            Some(selector) => Source::Pods(
-                Pods::watch(client, spec.namespace.as_deref().unwrap_or(namespace), selector),
-                spec.port.map_or(DEFAULT_PORT, NonZeroU16::get),
-            ),
-            None => Source::Urls(spec.urls.iter().flatten().map(ToString::to_string).collect()),
-        };
-        let secret = spec.token_secret_ref.clone();
-        let secret = secret.map(|secret| (Api::namespaced(client.clone(), namespace), secret));
-        Ok(Self { source, file: None, secret, token: None, token_read: None })
+        let secrets = Api::namespaced(cluster.client.clone(), namespace);
+        let secret = spec.and_then(|spec| Some((secrets, spec.token_secret_ref.clone()?)));
+        Ok(Self { source, file, secret, token: None, token_read: None })
     }
 
-    pub async fn read(&mut self, http: &reqwest::Client) -> Reading {
+    pub async fn read(&mut self, http: &reqwest::Client) -> Scrape {
         let found = async { self.renew_token().await.and(self.addresses().await) };
         let addresses = match found.await {
             Ok(addresses) => addresses,
             Err(error) => {
-                return Reading { failure: Some(format!("{error:#}")), ..Reading::default() };
+                return Scrape { failure: Some(format!("{error:#}")), ..Scrape::default() };
             }
         };
-        let most_bytes = fetch::MAX_PAGE.min(MAX_ALL_PAGES / addresses.len().max(1));
+        let max_bytes = fetch::MAX_PAGE.min(MAX_ALL_PAGES / addresses.len().max(1));
         let read = async |url: &String| {
             let request = http.get(format!("{url}/signals")).timeout(TIMEOUT);
             let request = self.token.iter().fold(request, reqwest::RequestBuilder::bearer_auth);
-            // The parser's message would quote whatever answered.
-            let page = fetch::page(request, most_bytes).await?;
+            // Drop the parser's error: it could quote a private server's reply into the status.
+            let page = fetch::page(request, max_bytes).await?;
             let signals = serde_json::from_slice::<Signals>(&page).ok();
             signals
                 .filter(|signals| signals.instance.len() <= MAX_INSTANCE)
                 .context("its answer is not a gateway's signals")
         };
-        let (answers, mut reading) =
-            (join_all(addresses.iter().map(|one| read(&one.0))).await, Reading::default());
+        let (answers, mut scrape) =
+            (join_all(addresses.iter().map(|one| read(&one.0))).await, Scrape::default());
         for ((url, is_serving), answer) in addresses.into_iter().zip(answers) {
             match answer {
-                Ok(signals) => reading.reports.push(Some(signals)),
+                Ok(signals) => scrape.reports.push(Some(signals)),
                 Err(error) if is_serving => {
-                    reading.reports.push(None);
-                    reading.failure.get_or_insert(format!("{url}: {error}"));
+                    scrape.reports.push(None);
+                    scrape.failure.get_or_insert(format!("{url}: {error}"));
                 }
                 Err(_) => {}
             }
         }
-        reading
+        scrape
     }
 
-    /// Each with whether it takes requests. One that is starting or draining may be silent.
+    /// Each gateway's URL, and whether it is ready. One that is not ready need not answer.
     async fn addresses(&self) -> anyhow::Result<Vec<(String, bool)>> {
         match &self.source {
             Source::Urls(urls) => Ok(urls.iter().map(|url| (url.clone(), true)).collect()),
             Source::Pods(watched, port) => {
-                let pods = watched.all().await?;
-                let found = pods.iter().filter_map(|pod| {
-                    Some((
-                        format!("http://{}", SocketAddr::new(pods::address(pod)?, *port)),
-                        pods::is_ready(pod),
-                    ))
-                });
-                let found: Vec<_> = found.collect();
-                ensure!(!found.is_empty(), "no running pod has the labels `{}`", watched.selector);
+                let (pods, selector) = (watched.all().await?, &watched.selector);
+                let found = Vec::from_iter(pods.iter().filter_map(|(pod, _)| {
+                    let address = SocketAddr::new(pod.status.pod_ip.parse().ok()?, *port);
+                    Some((format!("http://{address}"), pod.is_ready()))
+                }));
+                ensure!(!found.is_empty(), "no running pod has the labels `{selector}`");
                 ensure!(
                     found.len() <= MAX_GATEWAYS,
-                    "over {MAX_GATEWAYS} pods have the labels `{}`",
-                    watched.selector
+                    "over {MAX_GATEWAYS} pods have the labels `{selector}`"
                 );
                 Ok(found)
             }
@@ -148,20 +137,13 @@ impl Gateways {
         if let Some(file) = &self.file {
             self.token = Some(file.read()?);
         }
-        let is_old = self.token_read.is_none_or(|at| at.elapsed() > TOKEN_LIFE);
+        let is_old = self.token_read.is_none_or(|at| at.elapsed() > TOKEN_TTL);
         let Some((api, SecretRef { name, key })) = self.secret.as_ref().filter(|_| is_old) else {
             return Ok(());
         };
-        let secret = api
-            .get(name)
-            .await
-            .map_err(super::target::plain)
-            .with_context(|| format!("Secret `{name}`"))?;
-        let token = secret
-            .data
-            .unwrap_or_default()
-            .remove(key)
-            .with_context(|| format!("Secret `{name}` has no `{key}`"))?;
+        let secret = api.get(name).await.map_err(super::target::server_message);
+        let mut data = secret.with_context(|| format!("Secret `{name}`"))?.data.unwrap_or_default();
+        let token = data.remove(key).with_context(|| format!("Secret `{name}` has no `{key}`"))?;
         self.token =
             Some(anteroom_config::Secret::within(&String::from_utf8_lossy(&token.0)).to_owned());
         self.token_read = Some(Instant::now());

@@ -1,67 +1,75 @@
 //! The autoscaler: one worker for each `InferenceAutoscaler`, on the replica that leads.
 //!
-//! What to scale to is decided by `anteroom_autoscaler`, and how far it can go by `room`.
+//! `anteroom_autoscaler` decides how many replicas are needed, and `policy::capacity` how many fit.
 
 mod gateways;
 mod pods;
-mod publish;
 mod status;
 mod target;
 mod worker;
+mod writer;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anteroom_config::autoscaler::Autoscaler;
+use anteroom_config::autoscaler::InferenceAutoscaler;
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::gateways::OwnGateways;
-use crate::cluster::watch::{Change, follow, own_api};
 use crate::inventory::Kind;
-use crate::state::Controller;
+use crate::kube::Cluster;
+use crate::kube::watch::{WatchEvent, watch};
 
 const SUPERVISE: Duration = Duration::from_millis(200);
 
-/// Pods that an autoscaler has asked for and that the inventory has yet to see.
-pub struct Promise {
+/// Pods that an autoscaler has asked for and that the inventory has not seen yet. Other
+/// autoscalers treat their GPUs as taken.
+struct ScaleUp {
     pod: Value,
     count: u32,
     until: Instant,
 }
 
-/// Every replica follows the resources, so that any can show their status.
-pub async fn keep(controller: Arc<Controller>) {
+/// What the workers share.
+struct Shared {
+    cluster: Arc<Cluster>,
+    gateways: Option<OwnGateways>,
+    /// By autoscaler. Lock this before the cluster's cache, where both are needed.
+    scale_ups: Mutex<BTreeMap<String, ScaleUp>>,
+}
+
+/// Every replica watches the autoscalers, so that any replica can show their status.
+pub async fn run(cluster: Arc<Cluster>, gateways: Option<OwnGateways>) {
     let key = |object: &Value| Kind::Claim.key(object);
-    let hear = |change| {
-        let all = &mut controller.view.write().autoscalers;
-        match change {
-            Change::Applied(mut object) => {
-                object["metadata"]["managedFields"].take();
-                all.insert(key(&object), object);
-            }
-            Change::Deleted(object) => _ = all.remove(&key(&object)),
-            Change::Listed(keys) => all.retain(|key, _| keys.contains(key)),
+    let on_event = |event| {
+        let all = &mut cluster.cache.write().autoscalers;
+        match event {
+            WatchEvent::Applied(object) => _ = all.insert(key(&object), object),
+            WatchEvent::Deleted(object) => _ = all.remove(&key(&object)),
+            WatchEvent::Listed(keys) => all.retain(|key, _| keys.contains(key)),
         }
     };
-    let api = own_api::<Autoscaler>(&controller, None);
-    tokio::join!(follow(&controller, api, key, hear), supervise(&controller));
+    let api = cluster.api::<InferenceAutoscaler>(None);
+    let shared = Shared { cluster: cluster.clone(), gateways, scale_ups: Mutex::default() };
+    tokio::join!(watch(&cluster, api, key, on_event), supervise(Arc::new(shared)));
 }
 
 /// A worker lasts for one generation of its resource and one term as leader.
-async fn supervise(controller: &Arc<Controller>) {
+async fn supervise(shared: Arc<Shared>) {
     let mut workers = BTreeMap::<String, AbortOnDropHandle<()>>::new();
     loop {
         tokio::time::sleep(SUPERVISE).await;
-        let is_active = controller.is_leader();
-        let view = controller.view.read();
+        let is_active = shared.cluster.is_leader();
+        let cache = shared.cluster.cache.read();
         let mut next = BTreeMap::new();
-        for (key, object) in view.autoscalers.iter().filter(|_| is_active) {
+        for (key, object) in cache.autoscalers.iter().filter(|_| is_active) {
             let meta = &object["metadata"];
             let id = format!("{} {}", meta["uid"], meta["generation"]);
             let start = || {
-                let work = worker::run(controller.clone(), key.clone(), object.clone());
+                let work = worker::run(shared.clone(), key.clone(), object.clone());
                 AbortOnDropHandle::new(tokio::spawn(work))
             };
             let worker = workers.remove(&id).unwrap_or_else(start);

@@ -1,26 +1,26 @@
-//! What an autoscaler says of itself, worked out apart from writing it.
+//! Computes an autoscaler's status and Events. `writer` stores them.
 
 use anteroom_admission::Seconds;
-use anteroom_autoscaler::{Decision, Fleet, Why};
+use anteroom_autoscaler::{Decision, Fleet, ScaleReason};
 use chrono::{DateTime, Utc};
 use serde_json::{Value, json};
 
-use crate::cluster::condition::{Condition, stored, timestamp};
-use crate::room::Ceiling;
+use crate::kube::condition::{Condition, stored, timestamp};
+use crate::policy::capacity::ReplicaLimit;
 
 const DECISIONS_KEPT: usize = 5;
 
 /// What one round found. What it leaves out stays as it was.
 #[derive(Default)]
-pub struct Findings {
+pub struct StatusUpdate {
     pub conditions: Vec<Condition>,
     pub fleet: Option<Fleet>,
     pub recommended: Option<u32>,
     pub startup: Option<Seconds>,
-    pub change: Option<Change>,
+    pub rescale: Option<Rescale>,
 }
 
-pub struct Change {
+pub struct Rescale {
     pub from: u32,
     pub to: u32,
     pub reason: &'static str,
@@ -33,29 +33,30 @@ pub struct Event {
     pub message: String,
 }
 
-impl Change {
-    pub fn new(from: u32, to: u32, decision: &Decision, ceiling: Option<&Ceiling>) -> Self {
+impl Rescale {
+    pub fn new(from: u32, to: u32, decision: &Decision, limit: Option<&ReplicaLimit>) -> Self {
         let (depth, ttft) = (decision.queue_depth, decision.ttft_p95.unwrap_or(0.0));
-        let (reason, cause) = match decision.why {
-            Why::Waking => ("Waking", "a request has come".to_owned()),
-            Why::Shedding => (
-                "Shedding",
-                format!(
-                    "{:.0}% of requests are refused",
-                    (decision.refused_part * 100.0).min(100.0)
-                ),
-            ),
-            Why::QueueGrowing => ("QueueGrowing", format!("the queue has grown to {depth}")),
-            Why::QueueDeep => ("QueueDeep", format!("{depth} requests wait")),
-            Why::SlowFirstTokens => {
+        let refused = (decision.refused_fraction * 100.0).min(100.0);
+        let (reason, cause) = match decision.reason {
+            ScaleReason::Waking => ("Waking", "a request has come".to_owned()),
+            ScaleReason::Shedding => ("Shedding", format!("{refused:.0}% of requests are refused")),
+            ScaleReason::QueueGrowing => {
+                ("QueueGrowing", format!("the queue has grown to {depth}"))
+            }
+            ScaleReason::QueueDeep => ("QueueDeep", format!("{depth} requests wait")),
+            ScaleReason::SlowFirstTokens => {
                 ("SlowFirstTokens", format!("p95 time to a first token is {ttft:.2} s"))
             }
-            Why::Underused => {
+            ScaleReason::Underused => {
                 ("Underused", "no more were needed throughout the scale-down window".to_owned())
             }
-            Why::Idle => ("Idle", "no request came throughout the scale-down window".to_owned()),
-            Why::Bounds => ("Bounds", "to stay within minReplicas and maxReplicas".to_owned()),
-            Why::Steady | Why::NoSignals | Why::NoBackends => {
+            ScaleReason::Idle => {
+                ("Idle", "no request came throughout the scale-down window".to_owned())
+            }
+            ScaleReason::Bounds => {
+                ("Bounds", "to stay within minReplicas and maxReplicas".to_owned())
+            }
+            ScaleReason::Steady | ScaleReason::NoSignals | ScaleReason::NoBackends => {
                 ("Room", "the room for its pods has changed".to_owned())
             }
         };
@@ -63,16 +64,16 @@ impl Change {
         if let Some(demand) = decision.demand.filter(|demand| *demand >= 0.05) {
             message += &format!("; demand fills {demand:.1} replicas");
         }
-        if let Some(ceiling) = ceiling {
-            message += &format!("; it needs {}, but {}", decision.needed, ceiling.message);
+        if let Some(limit) = limit {
+            message += &format!("; it needs {}, but {}", decision.needed, limit.message);
         }
         Self { from, to, reason, message }
     }
 }
 
-impl Findings {
-    /// The next status and the events that go with it, or `None` if it would say nothing new.
-    /// Figures in messages move all the time, so a message alone is not news.
+impl StatusUpdate {
+    /// The next status and the events that go with it, or `None` if nothing has changed.
+    /// The figures in messages change constantly, so a new message alone is not a change.
     pub fn after(
         &self,
         old: &Value,
@@ -90,13 +91,13 @@ impl Findings {
             figure.into_iter().for_each(|figure| status[name] = figure.into());
         }
         status["observedGeneration"] = generation.clone();
-        let turned =
+        let changed =
             self.conditions.iter().filter(|new| stored(old, new.kind)["reason"] != new.reason);
-        if status == *old && turned.clone().next().is_none() && self.change.is_none() {
+        if status == *old && changed.clone().next().is_none() && self.rescale.is_none() {
             return None;
         }
-        // `Active` is the one that is good when it holds.
-        let bad = turned.filter(|new| new.holds != (new.kind == "Active"));
+        // Warn when `Active` is false, or when `Limited` or `Conflict` is true.
+        let bad = changed.filter(|new| new.holds != (new.kind == "Active"));
         let warning = |new: &Condition| Event {
             is_warning: true,
             reason: new.reason,
@@ -110,7 +111,7 @@ impl Findings {
         };
         let conditions = ["Active", "Limited", "Conflict"].map(condition);
         status["conditions"] = conditions.into_iter().filter(Value::is_object).collect();
-        if let Some(Change { from, to, reason, message }) = &self.change {
+        if let Some(Rescale { from, to, reason, message }) = &self.rescale {
             let latest = json!({"time": timestamp(now), "from": from, "to": to, "reason": reason, "message": message});
             let earlier = old["decisions"].as_array().into_iter().flatten().cloned();
             status["decisions"] =
@@ -127,7 +128,7 @@ mod tests {
 
     #[test]
     fn nothing_is_written_until_more_than_a_message_changes() {
-        let limited = |reason, message: &str| Findings {
+        let limited = |reason, message: &str| StatusUpdate {
             conditions: vec![Condition {
                 kind: "Limited",
                 holds: true,
@@ -135,7 +136,7 @@ mod tests {
                 message: message.into(),
             }],
             recommended: Some(8),
-            ..Findings::default()
+            ..StatusUpdate::default()
         };
         let (one, now) = (json!(1), Utc::now());
         let (status, events) =

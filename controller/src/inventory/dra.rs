@@ -3,9 +3,8 @@
 use anteroom_config::policy::InventorySettings;
 use serde_json::Value;
 
-use super::node::Offer;
-use crate::pod::demand::mig_fraction;
-use crate::pod::quantity::Quantity;
+use super::pod::resources::mig_fraction;
+use super::{Allocatable, Quantity};
 
 /// Classes and drivers that are GPUs. NVIDIA's compute-domain classes are not.
 const GPU_CLASSES: [&str; 5] =
@@ -47,7 +46,7 @@ impl Claim {
                     None | Some("ExactCount") => choice["count"].as_f64().unwrap_or(1.0).max(0.0),
                     Some(_) => ALL_DEVICES,
                 };
-                // A slice whose selector names no profile could be a whole GPU.
+                // A MIG request whose selector names no profile could be a whole GPU.
                 let expressions = items(&choice["selectors"])
                     .filter_map(|selector| selector["cel"]["expression"].as_str());
                 let profiles =
@@ -62,29 +61,24 @@ impl Claim {
     }
 }
 
-pub struct Slice {
+pub struct ResourceSlice {
     pub node: String,
     /// The driver and its pool, of which only the highest generation counts.
     pool: (String, String),
     generation: i64,
-    /// Each device's part of a GPU, and its memory.
+    /// Each device's fraction of a GPU, and its memory.
     devices: Vec<(f64, Option<f64>)>,
 }
 
-impl Slice {
+impl ResourceSlice {
     /// `None` unless it offers one node's GPUs.
     pub fn read(json: &Value, settings: &InventorySettings) -> Option<Self> {
         let spec = &json["spec"];
         let driver = spec["driver"].as_str().filter(|driver| is_gpu(driver, settings))?;
         let device = |device: &Value| {
-            let memory = device["capacity"]["memory"]["value"].as_str().and_then(Quantity::parse);
-            (
-                device["attributes"]["profile"]["string"]
-                    .as_str()
-                    .and_then(mig_fraction)
-                    .unwrap_or(1.0),
-                memory.map(|memory| memory.0),
-            )
+            let profile = device["attributes"]["profile"]["string"].as_str();
+            let memory = Quantity::of(&device["capacity"]["memory"]["value"]);
+            (profile.and_then(mig_fraction).unwrap_or(1.0), memory)
         };
         Some(Self {
             node: spec["nodeName"].as_str()?.to_owned(),
@@ -94,17 +88,16 @@ impl Slice {
         })
     }
 
-    /// One node's slices as one offer, with the memory of its largest device.
-    pub fn offer(slices: &[&Self]) -> Option<Offer> {
+    /// Sums one node's ResourceSlices into one resource, with the memory of its largest device.
+    pub fn combine(slices: &[&Self]) -> Option<Allocatable> {
         let is_current = |slice: &&&Self| {
-            slices
-                .iter()
-                .all(|other| other.pool != slice.pool || other.generation <= slice.generation)
+            let mut same_pool = slices.iter().filter(|other| other.pool == slice.pool);
+            same_pool.all(|other| other.generation <= slice.generation)
         };
         let devices = slices.iter().filter(is_current).flat_map(|slice| &slice.devices);
         let units = devices.clone().count() as f64;
         let fraction = devices.clone().map(|device| device.0).sum::<f64>() / units;
-        (units > 0.0).then(|| Offer {
+        (units > 0.0).then(|| Allocatable {
             units,
             fraction,
             memory: devices.filter_map(|device| device.1).reduce(f64::max),

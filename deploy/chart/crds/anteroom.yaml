@@ -7,7 +7,6 @@ spec:
   names:
     kind: GpuPolicy
     plural: gpupolicies
-    shortNames: []
     singular: gpupolicy
   scope: Cluster
   versions:
@@ -24,6 +23,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
+        description: Rules for GPU pods.
         properties:
           spec:
             description: Which pods may have a GPU, and which kind. Every rule is off until it is set.
@@ -59,7 +59,7 @@ spec:
                           nullable: true
                           type: array
                         end:
-                          description: If it is not after `start`, it is on the next day.
+                          description: The time at which it ends; on the next day if it is not after `start`.
                           type: string
                         start:
                           description: A time such as `"09:00"`.
@@ -68,8 +68,8 @@ spec:
                           description: An IANA name such as `Europe/Berlin`.
                           type: string
                       required:
-                      - start
                       - end
+                      - start
                       - timeZone
                       type: object
                     type: array
@@ -129,8 +129,8 @@ spec:
                         type: string
                       port:
                         description: Their port; 9400 if omitted.
-                        maximum: 65535
-                        minimum: 0
+                        maximum: 65535.0
+                        minimum: 0.0
                         nullable: true
                         type: integer
                       selector:
@@ -152,7 +152,7 @@ spec:
                     nullable: true
                     type: string
                   productLabel:
-                    description: A node label with the GPU's product name, likewise.
+                    description: A node label with the GPU's product name, where Feature Discovery does not run.
                     nullable: true
                     type: string
                   resources:
@@ -168,11 +168,11 @@ spec:
               maxGpusPerPodByOwner:
                 additionalProperties:
                   type: number
-                description: "Exceptions to that by the kind of the pod's owner, such as `{Job: 8}`."
+                description: "Exceptions to `maxGpusPerPod` by the kind of the pod's owner, such as `{Job: 8}`."
                 type: object
               maxReplicasPerModel:
                 description: The most pods of one model in a namespace.
-                minimum: 0
+                minimum: 0.0
                 nullable: true
                 type: integer
               mode:
@@ -196,47 +196,47 @@ spec:
                       type: string
                     contextLength:
                       description: The context that it is served with unless a pod says otherwise.
-                      minimum: 0
+                      minimum: 0.0
                       nullable: true
                       type: integer
                     fullAttentionEvery:
                       description: "With a window: one layer in this many attends to everything."
-                      minimum: 0
+                      minimum: 0.0
                       nullable: true
                       type: integer
                     headSize:
                       description: The size of a head; `hiddenSize` over `heads` if omitted.
-                      minimum: 0
+                      minimum: 0.0
                       nullable: true
                       type: integer
                     heads:
                       description: Attention heads.
-                      minimum: 0
+                      minimum: 0.0
                       nullable: true
                       type: integer
                     hiddenSize:
                       description: The width of the model.
-                      minimum: 0
+                      minimum: 0.0
                       nullable: true
                       type: integer
                     kvHeads:
                       description: Key and value heads; `heads` if omitted.
-                      minimum: 0
+                      minimum: 0.0
                       nullable: true
                       type: integer
                     latentSize:
                       description: "For latent attention (MLA): `kv_lora_rank` plus `qk_rope_head_dim`."
-                      minimum: 0
+                      minimum: 0.0
                       nullable: true
                       type: integer
                     layers:
                       description: Transformer layers.
-                      minimum: 0
+                      minimum: 0.0
                       nullable: true
                       type: integer
                     maxInstancesPerGpu:
                       description: The most of its instances on one shared GPU.
-                      minimum: 0
+                      minimum: 0.0
                       nullable: true
                       type: integer
                     minHeadroom:
@@ -249,7 +249,7 @@ spec:
                       type: number
                     slidingWindow:
                       description: The window of its sliding-window layers.
-                      minimum: 0
+                      minimum: 0.0
                       nullable: true
                       type: integer
                     tiedEmbeddings:
@@ -260,12 +260,12 @@ spec:
                       description: >-
                         The size of its vocabulary. Embeddings stay at 16 bits when the rest is
                         quantised.
-                      minimum: 0
+                      minimum: 0.0
                       nullable: true
                       type: integer
                     weightBits:
                       description: The bits of its stored weights; 16 if omitted.
-                      minimum: 0
+                      minimum: 0.0
                       nullable: true
                       type: integer
                   type: object
@@ -285,7 +285,7 @@ spec:
                     description: >-
                       The percentage of workloads whose whole GPU is replaced by the smallest MIG
                       slice that fits.
-                    minimum: 0
+                    minimum: 0.0
                     nullable: true
                     type: integer
                   modelVersionFromImage:
@@ -313,13 +313,13 @@ spec:
                 additionalProperties:
                   properties:
                     allowedDeviceClasses:
-                      description: In place of the policy's.
+                      description: Overrides the policy's `allowedDeviceClasses`.
                       items:
                         type: string
                       nullable: true
                       type: array
                     allowedPriorityClasses:
-                      description: In place of the policy's.
+                      description: Overrides the policy's `allowedPriorityClasses`.
                       items:
                         type: string
                       nullable: true
@@ -329,16 +329,16 @@ spec:
                       nullable: true
                       type: number
                     maxGpusPerPod:
-                      description: In place of the policy's.
+                      description: Overrides the policy's `maxGpusPerPod`.
                       nullable: true
                       type: number
                     maxReplicasPerModel:
-                      description: In place of the policy's.
-                      minimum: 0
+                      description: Overrides the policy's `maxReplicasPerModel`.
+                      minimum: 0.0
                       nullable: true
                       type: integer
                     mode:
-                      description: Its own mode.
+                      description: Overrides the policy's `mode`.
                       enum:
                       - Audit
                       - Warn
@@ -359,7 +359,7 @@ spec:
                       nullable: true
                       type: string
                   type: object
-                description: Settings for single namespaces, by name.
+                description: Settings for individual namespaces, by name.
                 type: object
               requiredLabels:
                 description: Labels that GPU pods must carry.
@@ -380,22 +380,24 @@ spec:
                 type: array
               ruleModes:
                 additionalProperties:
-                  description: From the mildest.
+                  description: Ordered from the mildest to the strictest.
                   enum:
                   - Audit
                   - Warn
                   - Enforce
                   type: string
-                description: A mode for single rules and mutations, by name.
+                description: Overrides `mode` for individual rules and mutations, by name.
                 type: object
               scarcityThreshold:
                 description: >-
-                  Past this part of the cluster's GPUs, a model that fits a MIG slice gets no
+                  Once this fraction of all GPUs is in use, a model that fits a MIG slice gets no
                   whole GPU.
                 nullable: true
                 type: number
               sharedMemoryThreshold:
-                description: The part of a shared GPU's memory that its pods may take together, such as 0.85.
+                description: >-
+                  The fraction of a shared GPU's memory that its pods may take together, such as
+                  0.85.
                 nullable: true
                 type: number
               tenantIsolation:
@@ -408,8 +410,10 @@ spec:
                 type: boolean
             type: object
           status:
+            nullable: true
             type: object
             x-kubernetes-preserve-unknown-fields: true
+        title: GpuPolicy
         type: object
     served: true
     storage: true
@@ -461,6 +465,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
+        description: Scales a model server.
         properties:
           spec:
             description: >-
@@ -479,8 +484,8 @@ spec:
                     type: string
                   port:
                     description: Their admin port; 9090 if omitted.
-                    maximum: 65535
-                    minimum: 1
+                    maximum: 65535.0
+                    minimum: 1.0
                     nullable: true
                     type: integer
                   selector:
@@ -502,8 +507,8 @@ spec:
                     type: object
                   urls:
                     description: >-
-                      Each gateway's own admin port, such as `http://10.0.0.7:9090`; not a balancer
-                      before them.
+                      Each gateway's own admin port, such as `http://10.0.0.7:9090`; not a load
+                      balancer.
                     items:
                       type: string
                     nullable: true
@@ -513,26 +518,26 @@ spec:
                 description: >-
                   Pods that it may ask for beyond the GPUs that exist, for a node autoscaler to
                   see.
-                minimum: 0
+                minimum: 0.0
                 type: integer
               maxReplicas:
                 description: The most replicas.
-                minimum: 0
+                minimum: 0.0
                 type: integer
               minReplicas:
                 description: The fewest replicas. With 0, a request wakes the pool.
-                minimum: 0
+                minimum: 0.0
                 type: integer
               pool:
                 description: The gateways' pool that its pods serve; the target's name if omitted.
                 nullable: true
                 type: string
               recommendOnly:
-                description: Only says in the status what it would do.
+                description: Reports the replica count in the status, and does not scale.
                 type: boolean
               replicasPerGpu:
-                description: The replicas that one shared GPU or MIG instance counts as room for.
-                minimum: 1
+                description: The most replicas to put on one shared GPU or MIG instance.
+                minimum: 1.0
                 type: integer
               targetRef:
                 description: "What to scale: anything in this namespace that has a scale subresource."
@@ -552,7 +557,7 @@ spec:
                 - name
                 type: object
               targets:
-                description: What the pool is held to.
+                description: The load and latency that the pool is sized for.
                 properties:
                   queueDepth:
                     description: >-
@@ -567,11 +572,11 @@ spec:
                     nullable: true
                     type: string
                   utilization:
-                    description: The part of its capacity that the pool is sized to use.
+                    description: The fraction of its capacity that the pool is sized to use.
                     type: number
                 type: object
               windows:
-                description: How long it looks before it acts.
+                description: How long a change in load must last before it is acted on.
                 properties:
                   scaleDown:
                     description: |-
@@ -584,13 +589,15 @@ spec:
                     type: string
                 type: object
             required:
-            - targetRef
-            - minReplicas
             - maxReplicas
+            - minReplicas
+            - targetRef
             type: object
           status:
+            nullable: true
             type: object
             x-kubernetes-preserve-unknown-fields: true
+        title: InferenceAutoscaler
         type: object
     served: true
     storage: true

@@ -1,4 +1,4 @@
-{{/* Those with a component take (list $ "gateway") or (list $ "controller"). */}}
+{{/* Templates for one component take (list $ "gateway") or (list $ "controller"). */}}
 
 {{- define "anteroom.selector" -}}
 app.kubernetes.io/name: anteroom
@@ -50,7 +50,7 @@ spec:
     metadata:
       labels: {{- include "anteroom.selector" . | nindent 8 }}
       annotations:
-        # What a reload cannot change restarts the pods.
+        # Restarts the pods when a setting changes that a reload cannot apply.
         {{- $config := $own.config | default dict }}
         anteroom.dev/restart: {{ list $.Values.redis $config.redis $config.threads (empty $config.tls) | toJson | sha256sum | trunc 16 | quote }}
         {{- with $own.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}

@@ -12,7 +12,7 @@ webhooks:
         name: {{ $.Release.Name }}-webhook
         port: {{ $.Values.webhook.servicePort }}
         path: {{ last . }}
-    # Or with `failurePolicy: Fail` it could not start again once it was down.
+    # The controller's namespace is exempt, or `failurePolicy: Fail` would block its own restart.
     namespaceSelector:
       matchExpressions:
         - key: kubernetes.io/metadata.name

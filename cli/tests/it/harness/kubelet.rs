@@ -14,7 +14,7 @@ use super::*;
 const LOADING: Duration = Duration::from_secs(3);
 
 pub struct Kubelet {
-    /// By pod name, those that have ended too.
+    /// By pod name, including pods that have ended.
     pods: Arc<Mutex<BTreeMap<String, Running>>>,
     task: JoinHandle<()>,
 }
@@ -100,7 +100,7 @@ async fn start(api: &Api, pod: &Value, address: String, engine: &str) -> Running
 }
 
 impl Running {
-    /// Where its readiness is to be probed, while there is a point in that.
+    /// The URL of its readiness probe; `None` while it is loading or once it has ended.
     fn probe(&mut self, pod: &Value) -> Option<String> {
         let container = &pod["spec"]["containers"][0];
         let probe = &container["readinessProbe"]["httpGet"];
@@ -174,7 +174,7 @@ impl Kubelet {
         Self { task: tokio::spawn(run(cluster.api.clone(), pods.clone(), engine.to_owned())), pods }
     }
 
-    /// All that it has ever started whose names begin so.
+    /// Every pod that it has started whose name has this prefix.
     pub fn started(&self, prefix: &str) -> Vec<Started> {
         let pods = self.pods.lock().unwrap();
         let own = pods.iter().filter(|(name, _)| name.starts_with(prefix));
@@ -186,7 +186,7 @@ impl Kubelet {
         .collect()
     }
 
-    /// It is not started again.
+    /// Kills a pod's process, which is not restarted.
     pub fn kill(&self, name: &str) {
         self.pods.lock().unwrap()[name].process.signal("KILL");
     }

@@ -23,12 +23,8 @@ fn program(name: &str, flags: &str) -> Command {
 /// helm on the chart, with values from standard input.
 pub fn helm(verb: &str) -> Command {
     let mut command = Command::new(rig("helm/bin/helm"));
-    command.args([verb, "anteroom"]).arg(repository("deploy/chart")).args([
-        "--namespace",
-        "anteroom",
-        "--values",
-        "-",
-    ]);
+    command.args([verb, "anteroom"]).arg(repository("deploy/chart"));
+    command.args(["--namespace", "anteroom", "--values", "-"]);
     command
 }
 
@@ -65,6 +61,15 @@ impl Api {
 
     pub async fn list(&self, path: &str) -> Vec<Value> {
         serde_json::from_value(self.get(path).await["items"].take()).unwrap()
+    }
+}
+
+/// Checks again and again that something stays true, where the right behaviour is to do nothing.
+pub async fn throughout(seconds: u64, mut check: impl AsyncFnMut()) {
+    let end = Instant::now() + Duration::from_secs(seconds);
+    while Instant::now() < end {
+        check().await;
+        pause(200).await;
     }
 }
 
@@ -115,23 +120,15 @@ impl Cluster {
         let api = Api { url: format!("https://{api}"), authority: cert.to_string(), http };
         std::fs::write(&kubeconfig, api.kubeconfig("sesame")).unwrap();
         let _etcd = Process::start(&mut program("etcd", &etcd));
-        let cluster = Self {
-            api,
-            _etcd,
-            api_server: Process::start(&mut api_command),
-            api_command,
-            kubeconfig,
-            folder,
-        };
+        let api_server = Process::start(&mut api_command);
+        let cluster = Self { api, _etcd, api_server, api_command, kubeconfig, folder };
         cluster.ready().await;
         cluster
     }
 
     pub fn scheduler(&self) -> Process {
-        Process::start(
-            program("kube-scheduler", "--secure-port 0 --leader-elect=false --kubeconfig")
-                .arg(&self.kubeconfig),
-        )
+        let flags = "--secure-port 0 --leader-elect=false --kubeconfig";
+        Process::start(program("kube-scheduler", flags).arg(&self.kubeconfig))
     }
 
     /// Makes the pods of Deployments.
@@ -157,11 +154,12 @@ impl Cluster {
 
     /// All that it printed, as an error if it failed.
     pub fn kubectl(&self, words: &str, input: impl ToString) -> Result<String, String> {
-        let mut command = program("kubectl", words);
-        finish(
-            command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", self.folder.path()),
-            input,
-        )
+        self.run(program("kubectl", words), input)
+    }
+
+    fn run(&self, mut command: Command, input: impl ToString) -> Result<String, String> {
+        command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", self.folder.path());
+        finish(&mut command, input)
     }
 
     pub fn apply(&self, objects: impl ToString) {
@@ -175,23 +173,17 @@ impl Cluster {
 
     /// Installs the chart as `anteroom`, with these values.
     pub fn install(&self, values: &Value) {
-        let mut command = helm("install");
-        finish(
-            command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", self.folder.path()),
-            values,
-        )
-        .unwrap();
+        self.run(helm("install"), values).unwrap();
     }
 
-    pub async fn node(&self, name: &str, labels: Value, resources: Value) {
+    pub fn node(&self, name: &str, labels: Value, resources: Value) {
         let labels = merged(json!({"kubernetes.io/hostname": name}), labels);
         let resources = merged(json!({"cpu": "64", "memory": "1Ti", "pods": "500"}), resources);
         let status = json!({"capacity": resources, "allocatable": resources});
         self.kubectl("create -f -", json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}, "status": status})).unwrap();
-        pause(200).await;
     }
 
-    /// Does the kubelet's part.
+    /// Sets a status, as a kubelet or a controller would.
     pub fn set_status(&self, object: &str, status: Value) {
         self.patch(&format!("{object} --subresource status"), json!({"status": status}));
     }

@@ -1,4 +1,4 @@
-//! A gateway's admin port whose load the test sets, and what an autoscaler needs beside it.
+//! A gateway's admin port whose `/signals` report the load that the test sets.
 
 use anteroom_admission::{BackendSignals, ClassSignals, PoolSignals, Signals};
 
@@ -7,13 +7,13 @@ use super::*;
 /// Requests a second that one replica can serve.
 const EACH: f64 = 100.0;
 
-pub struct Scripted {
+pub struct FakeSignals {
     pub url: String,
     /// Demand in replicas, all of it refused. With `None` it never answers.
     demand: Arc<Mutex<Option<f64>>>,
 }
 
-impl Scripted {
+impl FakeSignals {
     pub async fn start(demand: Option<f64>) -> Self {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (url, demand) =
@@ -25,11 +25,9 @@ impl Scripted {
             let (uptime, mut counted) = (began.elapsed().as_secs_f64(), counted.lock().unwrap());
             *counted = (uptime, counted.1 + (uptime - counted.0) * demand * EACH);
             let (mut class, total) = (ClassSignals::default(), counted.1);
-            (
-                class.totals.offered_requests,
-                class.totals.refused_requests,
-                class.totals.offered_work,
-            ) = (total as u64, total as u64, total);
+            class.totals.offered_requests = total as u64;
+            class.totals.refused_requests = total as u64;
+            class.totals.offered_work = total;
             let (classes, backends) = (vec![class], vec![BackendSignals::default()]);
             let pool = PoolSignals {
                 name: "p".into(),

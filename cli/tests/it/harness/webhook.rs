@@ -9,7 +9,8 @@ use super::*;
 pub struct Webhook {
     pub cluster: Cluster,
     pub controllers: Vec<Process>,
-    pub admin: String,
+    /// The URL of each controller's admin port.
+    pub admins: Vec<String>,
     _scheduler: Process,
     pods: AtomicUsize,
 }
@@ -37,7 +38,7 @@ pub fn controller(cluster: &Cluster, flags: &[&str]) -> Process {
     Process::start(command.args(flags).env("KUBECONFIG", &cluster.kubeconfig))
 }
 
-/// Plays the Service: each connection goes to the next replica that takes it.
+/// Stands in for the Service: each connection goes to the next replica that takes it.
 pub async fn balance(listener: TcpListener, replicas: impl Fn() -> Vec<String>) {
     for turn in 0.. {
         let (mut client, _) = listener.accept().await.unwrap();
@@ -56,58 +57,56 @@ pub async fn balance(listener: TcpListener, replicas: impl Fn() -> Vec<String>) 
     }
 }
 
+async fn admin_get(admin: &str, path: &str) -> reqwest::Response {
+    direct().get(format!("{admin}{path}")).bearer_auth("sesame").send().await.unwrap()
+}
+
+pub fn node_in<'a>(inventory: &'a Value, name: &str) -> Option<&'a Value> {
+    inventory["nodes"].as_array()?.iter().find(|node| node["name"] == name)
+}
+
 impl Webhook {
     /// Needs a runtime with worker threads, since kubectl is waited for on the test's own.
     pub async fn start(replicas: usize, flags: &[&str]) -> Self {
         let cluster = Cluster::start().await;
-        cluster
-            .kubectl(
-                "apply -f -",
-                String::from_utf8(anteroom(&["crds"]).output().unwrap().stdout).unwrap(),
-            )
-            .unwrap();
-        cluster
-            .kubectl("wait --for condition=established crd/gpupolicies.anteroom.dev", "")
-            .unwrap();
-        ["anteroom", "a", "b"]
-            .iter()
-            .for_each(|name| _ = cluster.kubectl(&format!("create namespace {name}"), "").unwrap());
-        ["low --value -1", "high --value 100"].iter().for_each(|class| {
-            _ = cluster.kubectl(&format!("create priorityclass {class}"), "").unwrap()
-        });
+        cluster.apply(finish(&mut anteroom(&["crds"]), "").unwrap());
+        cluster.kubectl("wait --for condition=established crd --all", "").unwrap();
+        for name in ["anteroom", "a", "b"] {
+            cluster.kubectl(&format!("create namespace {name}"), "").unwrap();
+        }
+        for class in ["low --value -1", "high --value 100"] {
+            cluster.kubectl(&format!("create priorityclass {class}"), "").unwrap();
+        }
         let service = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let rendered =
             finish(helm("template").args(["--show-only", "templates/webhooks.yaml"]), "{}")
                 .unwrap();
         for mut object in objects(&rendered) {
-            let url = format!(
-                "https://{}{}",
-                service.local_addr().unwrap(),
-                object["webhooks"][0]["clientConfig"]["service"]["path"].as_str().unwrap()
-            );
-            (object["webhooks"][0]["clientConfig"], object["webhooks"][0]["failurePolicy"]) =
-                (json!({"url": url}), json!("Fail"));
-            cluster.kubectl("apply -f -", object).unwrap();
+            let hook = &mut object["webhooks"][0];
+            let path = hook["clientConfig"]["service"]["path"].as_str().unwrap();
+            let url = format!("https://{}{path}", service.local_addr().unwrap());
+            (hook["clientConfig"], hook["failurePolicy"]) = (json!({"url": url}), json!("Fail"));
+            cluster.apply(object);
         }
-        let (mut controllers, mut addresses, mut admin) = (Vec::new(), Vec::new(), String::new());
+        let (mut controllers, mut addresses, mut admins) = (Vec::new(), Vec::new(), Vec::new());
         for _ in 0..replicas {
             let process = controller(&cluster, flags);
             let ready = process.ready().await;
             addresses.push(ready["listen"].as_str().unwrap().to_owned());
-            admin = format!("http://{}", ready["admin"].as_str().unwrap());
+            admins.push(format!("http://{}", ready["admin"].as_str().unwrap()));
             controllers.push(process);
         }
         tokio::spawn(balance(service, move || addresses.clone()));
         let this =
-            Self { _scheduler: cluster.scheduler(), cluster, controllers, admin, pods: 0.into() };
+            Self { _scheduler: cluster.scheduler(), cluster, controllers, admins, pods: 0.into() };
         eventually("the webhook to be trusted", async || {
-            this.trial("a", gpu_pod(0, json!({}))).await.ok()
+            this.dry_run("a", gpu_pod(0, json!({}))).await.ok()
         })
         .await;
         this
     }
 
-    /// Returns the message in its status.
+    /// Applies the policy `p`, and returns the message in its status.
     pub async fn policy(&self, spec: Value) -> String {
         let spec = merged(json!({"mode": "Enforce"}), spec);
         self.cluster.kubectl("apply -f -", json!({"apiVersion": "anteroom.dev/v1alpha1", "kind": "GpuPolicy", "metadata": {"name": "p"}, "spec": spec})).unwrap();
@@ -129,7 +128,21 @@ impl Webhook {
     }
 
     pub async fn admin(&self, path: &str) -> reqwest::Response {
-        direct().get(format!("{}{path}", self.admin)).bearer_auth("sesame").send().await.unwrap()
+        admin_get(&self.admins[0], path).await
+    }
+
+    /// Waits until every controller's `/inventory` passes `check`.
+    pub async fn inventory_shows(&self, what: &str, check: impl Fn(&Value) -> bool) {
+        for admin in &self.admins {
+            let read = async || admin_get(admin, "/inventory").await.json().await.unwrap();
+            eventually(what, async || check(&read().await).then_some(())).await;
+        }
+    }
+
+    /// Creates a node with GPUs, and waits for the controllers to see it.
+    pub async fn node(&self, name: &str, labels: Value, resources: Value) {
+        self.cluster.node(name, labels, resources);
+        self.inventory_shows("the node", |all| node_in(all, name).is_some()).await;
     }
 
     async fn post(&self, namespace: &str, pod: Value, query: &str) -> Result<Value, String> {
@@ -147,8 +160,8 @@ impl Webhook {
         self.post(namespace, pod, "").await
     }
 
-    /// The same as a dry run.
-    pub async fn trial(&self, namespace: &str, pod: Value) -> Result<Value, String> {
+    /// The same as `create`, as a dry run.
+    pub async fn dry_run(&self, namespace: &str, pod: Value) -> Result<Value, String> {
         self.post(namespace, pod, "?dryRun=All").await
     }
 
@@ -158,18 +171,27 @@ impl Webhook {
         why
     }
 
-    /// Creates a pod, and returns it once the scheduler has bound it.
+    /// Creates a pod, and returns it once it is bound and the controllers count it on its node.
     pub async fn bound(&self, namespace: &str, pod: Value) -> Value {
-        let name = self.create(namespace, pod).await.unwrap()["metadata"]["name"]
-            .as_str()
-            .unwrap()
-            .to_owned();
-        let path = format!("/api/v1/namespaces/{namespace}/pods/{name}");
-        let pod = eventually("the pod to be bound", async || {
-            Some(self.get(&path).await).filter(|pod| pod["spec"]["nodeName"].is_string())
+        let name = self.create(namespace, pod).await.unwrap()["metadata"]["name"].take();
+        let path = format!("/api/v1/namespaces/{namespace}/pods/{}", name.as_str().unwrap());
+        let read =
+            async || Some(self.get(&path).await).filter(|pod| pod["spec"]["nodeName"].is_string());
+        let pod = eventually("the pod to be bound", read).await;
+        let node = pod["spec"]["nodeName"].as_str().unwrap();
+        let path = format!("/api/v1/pods?fieldSelector=spec.nodeName={node}");
+        let pods = self.cluster.api.list(&path).await;
+        let is_counted = |resource: &Value| {
+            let limits =
+                pods.iter().map(|pod| &pod["spec"]["containers"][0]["resources"]["limits"]);
+            let units = limits.filter_map(|all| all[resource["name"].as_str()?].as_str());
+            resource["used"] == units.map(|units| units.parse::<f64>().unwrap()).sum::<f64>()
+        };
+        self.inventory_shows("the pod", |all| {
+            node_in(all, node)
+                .is_none_or(|node| node["resources"].as_array().unwrap().iter().all(is_counted))
         })
         .await;
-        pause(200).await;
         pod
     }
 
@@ -177,14 +199,14 @@ impl Webhook {
         self.bound(namespace, pod).await["spec"]["nodeName"].take()
     }
 
-    /// Gives it something of everything to show: a node, a denial that quotes `label`, and an
-    /// autoscaler at its quota. That lasts while the result is held.
-    pub async fn make_busy(&self, label: &str) -> (Process, Scripted) {
+    /// Creates a node, a denial that quotes `label`, and an autoscaler at its quota. The result
+    /// keeps the autoscaler's signals and the controller manager running.
+    pub async fn make_busy(&self, label: &str) -> (Process, FakeSignals) {
         let (manager, signals) =
-            (self.cluster.controller_manager(), Scripted::start(Some(50.0)).await);
+            (self.cluster.controller_manager(), FakeSignals::start(Some(50.0)).await);
         let product =
             json!({"nvidia.com/gpu.product": "NVIDIA-H100", "nvidia.com/gpu.memory": "81559"});
-        self.cluster.node("n", product, json!({"nvidia.com/gpu": 8})).await;
+        self.node("n", product, json!({"nvidia.com/gpu": 8})).await;
         let llama = json!({"parameters": 8, "layers": 32, "hiddenSize": 4096, "heads": 32, "contextLength": 8192});
         let policy = json!({
             "maxGpusPerPod": 2, "requiredLabels": [{"key": "team", "allowed": ["x", label]}], "models": {"llama": llama},
@@ -204,9 +226,6 @@ impl Webhook {
         self.cluster
             .kubectl("delete pods --all --all-namespaces --force --wait=false", "")
             .unwrap();
-        eventually("the inventory to empty", async || {
-            (self.get("/inventory").await["heldByNamespace"] == json!({})).then_some(())
-        })
-        .await;
+        self.inventory_shows("no pods", |all| all["heldByNamespace"] == json!({})).await;
     }
 }

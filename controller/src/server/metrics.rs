@@ -1,0 +1,110 @@
+//! The body of `/metrics`. Labels name nodes, namespaces and autoscalers that exist now.
+
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+use serde_json::Value;
+
+use crate::inventory::EngineArgs;
+use crate::kube::condition::stored;
+use crate::kube::{Cache, Cluster};
+use crate::policy::vram::VramEstimate;
+use crate::webhook::{DecisionLog, MetricLabels};
+
+struct Metrics(Registry);
+
+impl Metrics {
+    fn gauge(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (MetricLabels, f64)>,
+    ) {
+        let family = Family::<MetricLabels, Gauge<f64, AtomicU64>>::default();
+        series.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value));
+        self.0.register(name, help, family);
+    }
+
+    fn inventory(&mut self, cache: &Cache) {
+        let inventory = &cache.inventory;
+        let by =
+            |label: &'static str, name: &str, value: f64| (vec![(label, name.to_owned())], value);
+        self.gauge("gpus", "Physical GPUs on schedulable nodes", [(vec![], inventory.gpus())]);
+        let held = inventory.usage.namespaces().map(|(name, gpus)| by("namespace", name, gpus));
+        self.gauge("gpus_held", "Physical GPUs held or awaited by pods", held);
+        let spend = cache.spend.iter().map(|(name, spent)| by("namespace", name, *spent));
+        self.gauge("month_spend", "This month's spend", spend);
+
+        let headrooms = inventory.nodes.iter().filter_map(|(name, node)| {
+            let each = node.allocatable.keys().filter_map(|resource| node.headroom(resource));
+            Some(by("node", name, each.reduce(f64::max)?))
+        });
+        let headrooms: Vec<_> = headrooms.collect();
+        let most = headrooms.iter().map(|node| node.1).fold(0.0, f64::max);
+        let help = "The most GPU memory that one more pod could have";
+        self.gauge("node_headroom_bytes", help, headrooms);
+        let models = cache.policies.values().flat_map(|policy| &policy.models);
+        let needs = models.filter_map(|(name, model)| {
+            let estimate = VramEstimate::new(model.shape()?, &EngineArgs::default(), 1);
+            Some(by("model", name, estimate.min_device_memory()))
+        });
+        let largest = needs.filter(|model| model.1 <= most).max_by(|a, b| a.1.total_cmp(&b.1));
+        let help = "The largest catalogued model that fits one free device";
+        self.gauge("largest_fitting_model_bytes", help, largest);
+
+        let oom_kills = Family::<MetricLabels, Counter>::default();
+        // Prometheus sees no increase in a series that begins at 1.
+        let at_zero = inventory.usage.namespaces().map(|(name, _)| (name, 0));
+        for (name, kills) in
+            at_zero.chain(inventory.oom_kills.iter().map(|(name, kills)| (name.as_str(), *kills)))
+        {
+            oom_kills.get_or_create(&vec![("namespace", name.to_owned())]).inc_by(kills);
+        }
+        self.0.register("gpu_pod_oom_kills", "Containers of GPU pods killed for memory", oom_kills);
+    }
+
+    fn autoscalers(&mut self, cache: &Cache) {
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let all = cache.autoscalers.values().map(|object| {
+            let [namespace, name] = ["namespace", "name"].map(|at| text(&object["metadata"][at]));
+            (vec![("namespace", namespace), ("autoscaler", name)], &object["status"])
+        });
+        let counts = [
+            ("autoscaler_recommended_replicas", "What it has set, or would", "recommendedReplicas"),
+            ("autoscaler_ready_replicas", "The target's ready pods", "readyReplicas"),
+        ];
+        for (name, help, field) in counts {
+            let series = all.clone().filter_map(|(id, status)| Some((id, status[field].as_f64()?)));
+            self.gauge(name, help, series);
+        }
+        let conditions = [
+            ("autoscaler_active", "1 while it has signals and a target", "Active"),
+            ("autoscaler_limited", "1 while it needs more replicas than it may have", "Limited"),
+        ];
+        for (name, help, kind) in conditions {
+            let series = all.clone().filter_map(|(mut labels, status)| {
+                let condition = stored(status, kind);
+                labels.push(("reason", condition["reason"].as_str()?.to_owned()));
+                Some((labels, u8::from(condition["status"] == "True").into()))
+            });
+            self.gauge(name, help, series);
+        }
+    }
+}
+
+pub fn render(cluster: &Cluster, log: &DecisionLog) -> Result<String, std::fmt::Error> {
+    let mut metrics = Metrics(Registry::with_prefix("anteroom"));
+    log.register(&mut metrics.0);
+    let stale = [(vec![], u8::from(cluster.is_stale()).into())];
+    metrics.gauge("inventory_stale", "1 while the API server is out of reach", stale);
+    let cache = cluster.cache.read();
+    metrics.inventory(&cache);
+    metrics.autoscalers(&cache);
+    drop(cache);
+    let mut text = String::new();
+    encode(&mut text, &metrics.0).map(|()| text)
+}
