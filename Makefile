@@ -27,10 +27,13 @@ lint: build-tools
 	cargo fmt --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	.rigs/cargo-deny/bin/cargo-deny check --hide-inclusion-graph bans licenses sources
-	shellcheck .ci/run scripts/*
+	shellcheck .ci/run $(filter-out %.py,$(wildcard scripts/*))
 	.rigs/python/bin/ruff check e2e
-	.rigs/python/bin/ruff format --check e2e
-	.rigs/python/bin/mypy --config-file e2e/pyproject.toml e2e/fetch_model.py
+	.rigs/python/bin/ruff check --config e2e/pyproject.toml scripts
+	.rigs/python/bin/ruff format --config e2e/pyproject.toml --check e2e scripts
+	.rigs/python/bin/mypy --config-file e2e/pyproject.toml e2e/fetch_model.py scripts/layers.py
+	python3 -B -m doctest scripts/layers.py
+	scripts/layers.py controller server webhook,autoscale kube policy inventory
 	$(JS)/biome ci --error-on-warnings
 	$(JS)/tsc --allowJs --checkJs --noEmit --strict --target esnext --module nodenext admin/dashboard/*.js
 	.rigs/helm/bin/helm lint --quiet --strict deploy/chart
