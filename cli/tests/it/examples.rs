@@ -2,13 +2,13 @@
 
 use crate::harness::*;
 
-fn files(folder: &str) -> impl Iterator<Item = String> {
+pub fn files(folder: &str) -> impl Iterator<Item = String> {
     let entries = std::fs::read_dir(repository(folder)).unwrap();
     entries.map(|entry| std::fs::read_to_string(entry.unwrap().path()).unwrap())
 }
 
 /// `anteroom check`, with every variable and file that the text names as a secret in place.
-fn check(document: &Value) {
+pub fn check(document: &Value) {
     let (folder, text) = (tempfile::tempdir().unwrap(), document.to_string());
     let named = |field: &str| {
         let marker = format!("\"{field}\":\"");

@@ -17,6 +17,7 @@ mod metering;
 mod monitoring;
 mod operation;
 mod queueing;
+mod released;
 mod replicas;
 mod routes;
 mod streaming;
