@@ -140,7 +140,7 @@ impl Quota {
         let mut worst: Option<Refusal> = None;
         let mut consider = |reason, retry_after: Seconds| {
             if retry_after > worst.map_or(0.0, |worst| worst.retry_after) {
-                worst = Some(Refusal { reason, retry_after });
+                worst = Some(Refusal { reason, retry_after, bottleneck: None });
             }
         };
         for quota in quotas {

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::estimate::Estimate;
-use crate::pacing::{Brief, Gate, Job, Others, Pacer};
+use crate::pacing::{Bottleneck, Gate, InFlightId, Job, Pacer, PeerLoad};
 use crate::prefix::PrefixIndex;
 use crate::tickets::TicketSet;
 use crate::{Prefix, Seconds};
@@ -44,35 +43,37 @@ pub struct Backend {
 }
 
 impl Backend {
-    pub(crate) fn new(name: &str, easing_in: Range<Seconds>, others: Others) -> Self {
+    pub(crate) fn new(name: &str, easing_in: Range<Seconds>, peers: PeerLoad) -> Self {
         let mut backend = Self { name: name.to_owned(), easing_in, ..Self::default() };
-        backend.pacer.set_others(others);
+        backend.pacer.set_peers(peers);
         backend
     }
 
-    /// The request's size on this backend, given what its prefix cache probably holds.
-    pub(crate) fn job(&self, estimate: &Estimate, prefix: &Prefix, streamed: bool) -> Job {
+    /// The prompt's tokens that this backend probably has in its prefix cache.
+    pub(crate) fn cached_tokens(&self, prompt: f64, prefix: &Prefix) -> f64 {
         let capacity = self.pacer.cache_tokens().unwrap_or(ASSUMED_CACHE_TOKENS);
-        let cached = (estimate.prompt * self.prefixes.held(prefix, capacity)).floor();
-        Job {
-            fresh: estimate.prompt - cached,
-            cached,
-            sequences: estimate.shape.sequences.max(1) as f64,
-            output: estimate.output,
-            streamed,
-        }
+        (prompt * self.prefixes.held(prefix, capacity)).floor()
     }
 
-    pub(crate) fn gate(&self, now: Seconds, cap: Option<u32>, brief: &Brief, job: &Job) -> Gate {
+    /// Whether `job` could start now, if the running requests `without` were taken off.
+    pub(crate) fn gate(
+        &self,
+        now: Seconds,
+        cap: Option<u32>,
+        job: &Job,
+        without: &[InFlightId],
+    ) -> Gate {
         match (self.backoff_until, cap) {
-            (Some(until), _) if until > now => Gate::In(until - now),
+            (Some(until), _) if until > now => Gate::Closed(Bottleneck::EngineQueue, until - now),
             (_, Some(cap)) => {
                 let Range { start, end } = self.easing_in;
                 let eased = if now < end { (now - start) / (end - start) } else { 1.0 };
-                let has_room = (self.running.len() as f64) < (f64::from(cap) * eased).max(1.0);
-                if has_room && self.shared_slots != Some(0) { Gate::Open } else { Gate::Full }
+                let running = self.running.len() - without.len();
+                let has_slot = (running as f64) < (f64::from(cap) * eased).max(1.0)
+                    && (self.shared_slots != Some(0) || !without.is_empty());
+                if has_slot { Gate::Open } else { Gate::full(Bottleneck::Slots) }
             }
-            (_, None) => self.pacer.gate(brief, job),
+            (_, None) => self.pacer.gate(job, without),
         }
     }
 }

@@ -34,7 +34,7 @@ pub use backend::Health;
 pub use bucket::{Bucket, Rate};
 pub use estimate::Shape;
 pub use histogram::Histogram;
-pub use pacing::EngineReport;
+pub use pacing::{Bottleneck, EngineReport};
 pub use peers::{CapScope, PoolSummary, Sharing, Summary};
 pub use prefix::Prefix;
 pub use refusal::{Reason, Refusal};

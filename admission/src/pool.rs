@@ -5,8 +5,8 @@ use foldhash::HashMap;
 
 use crate::average::Average;
 use crate::backend::Backend;
-use crate::estimate::Estimator;
-use crate::pacing::{Brief, Gate, Job, Pacer};
+use crate::estimate::{Estimate, Estimator};
+use crate::pacing::{Bottleneck, Gate, Job, Pacer};
 use crate::queue::Queue;
 use crate::registry::{Registry, TenantId};
 use crate::request::Request;
@@ -27,10 +27,13 @@ pub struct Pool {
     pub(crate) estimator: Estimator,
     pub(crate) traffic: Traffic,
     /// By class.
+    pub(crate) objectives: Vec<Objectives>,
     pub(crate) totals: Vec<Totals>,
     pub(crate) running: u64,
     /// When a gate may open by itself, while something waits.
     pub(crate) wake_at: Option<Seconds>,
+    /// Why the latest request that had to wait could not start.
+    pub(crate) bottleneck: Option<Bottleneck>,
     pub(crate) sharing: Sharing,
     pub(crate) share: Share,
     /// With several gateways: recently requested work by class and tenant, decaying with time.
@@ -54,8 +57,8 @@ impl Default for Share {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Settings {
     pub cap: Option<u32>,
-    pub ttft: Option<Seconds>,
-    pub inter_token: Option<Seconds>,
+    /// The pool's own, which a class may override.
+    pub objectives: Objectives,
     pub max_queue: u64,
     pub max_queue_bytes: u64,
     pub probe_interval: Seconds,
@@ -67,8 +70,7 @@ impl Settings {
     pub fn new(config: &anteroom_config::Pool) -> Self {
         Self {
             cap: config.max_concurrency_per_backend,
-            ttft: config.objectives.ttft.map(Span::seconds),
-            inter_token: config.objectives.inter_token.map(Span::seconds),
+            objectives: Objectives::default().overridden_by(config.objectives),
             max_queue: config.max_queue.into(),
             max_queue_bytes: config.max_queue_bytes.0,
             probe_interval: config.health.interval.seconds(),
@@ -78,7 +80,22 @@ impl Settings {
     }
 }
 
-/// The pool's recent traffic.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Objectives {
+    pub ttft: Option<Seconds>,
+    pub inter_token: Option<Seconds>,
+}
+
+impl Objectives {
+    pub fn overridden_by(self, config: anteroom_config::Objectives) -> Self {
+        Self {
+            ttft: config.ttft.map(Span::seconds).or(self.ttft),
+            inter_token: config.inter_token.map(Span::seconds).or(self.inter_token),
+        }
+    }
+}
+
+/// The pool's recent traffic. A request counts once an engine has accepted it.
 #[derive(Default)]
 pub(crate) struct Traffic {
     fresh: Average<128>,
@@ -99,23 +116,39 @@ impl Traffic {
 
 pub(crate) enum Placement {
     On(BackendId, Job),
-    /// Nothing is open; look again after this long.
-    Later(Seconds),
+    /// Nothing is open: why the backend that is nearest to it is not, and when to look again.
+    Later(Bottleneck, Seconds),
     /// No backend is in a state to serve.
     Nowhere,
 }
 
 impl Pool {
-    pub(crate) fn brief(&self) -> Brief {
+    /// The request as this backend would see it.
+    pub(crate) fn job(&self, backend: &Backend, request: &Request) -> Job {
+        let Estimate { prompt, output, shape, .. } = request.estimate;
+        let cached = backend.cached_tokens(prompt, &request.prefix);
+        Job {
+            fresh: prompt - cached,
+            cached,
+            sequences: shape.sequences.max(1) as f64,
+            output,
+            streamed: request.streamed,
+            inter_token: self.objectives[request.entry.class].inter_token.unwrap_or(f64::INFINITY),
+        }
+    }
+
+    /// The mean recent request, held to the strictest objective of any class.
+    pub(crate) fn typical(&self) -> Job {
         let Traffic { fresh, cached, output, .. } = self.traffic;
-        let typical = Job {
+        let objectives = self.objectives.iter().filter_map(|objectives| objectives.inter_token);
+        Job {
             fresh: fresh.or(0.0),
             cached: cached.or(0.0),
             sequences: 1.0,
             output: output.or(0.0),
             streamed: true,
-        };
-        Brief { inter_token: self.settings.inter_token, typical }
+            inter_token: objectives.fold(f64::INFINITY, f64::min),
+        }
     }
 
     /// The backends that may be given work: those that are up, or else the suspect ones.
@@ -123,6 +156,11 @@ impl Pool {
         let best = self.backends.listed().map(|(_, backend)| backend.health).min();
         let best = best.filter(|&health| health != Health::Down && self.settings.cap != Some(0));
         self.backends.listed().filter(move |(_, backend)| Some(backend.health) == best)
+    }
+
+    /// Why the next waiter cannot start, if there is one.
+    pub(crate) fn holding_back(&self) -> Option<Bottleneck> {
+        self.queue.next().and(self.bottleneck)
     }
 
     pub(crate) fn is_cold(&self) -> bool {
@@ -147,15 +185,13 @@ impl Pool {
     }
 
     pub(crate) fn advance(&mut self, now: Seconds) {
-        let brief = self.brief();
-        self.backends.all_mut().for_each(|backend| backend.pacer.advance(now, &brief));
+        self.backends.all_mut().for_each(|backend| backend.pacer.advance(now));
     }
 
     /// The backend, with its pacer advanced to `now`.
     pub(crate) fn backend_at(&mut self, now: Seconds, id: BackendId) -> &mut Backend {
-        let brief = self.brief();
         let backend = &mut self.backends[id];
-        backend.pacer.advance(now, &brief);
+        backend.pacer.advance(now);
         backend
     }
 
@@ -168,25 +204,28 @@ impl Pool {
             job: Job,
             wait: Seconds,
         }
-        let (brief, cap) = (self.brief(), self.own_cap());
+        let (cap, ttft) = (self.own_cap(), self.objectives[request.entry.class].ttft);
+        let deadline = request.timeout_at.min(request.arrived + ttft.unwrap_or(f64::INFINITY));
+        let halftime = request.arrived.midpoint(deadline);
         let load = |choice: &Choice| match cap {
             Some(_) => {
-                (choice.backend.running.len() as f64 + choice.backend.pacer.others_running(), 0.0)
+                (choice.backend.running.len() as f64 + choice.backend.pacer.peer_sequences(), 0.0)
             }
             // An idle backend ranks first whatever its speed, so a new one gets tried.
             None if choice.backend.pacer.is_idle() => (0.0, 0.0),
-            None => (choice.backend.pacer.delay(), choice.backend.running.len() as f64),
+            None => (choice.backend.pacer.latency(), choice.backend.running.len() as f64),
         };
-        let (mut least, mut holder, mut soonest) = (None::<Choice>, None::<Choice>, None);
+        let (mut least, mut holder, mut soonest) = (None::<Choice>, None::<Choice>, None::<Gate>);
         for (id, backend) in self.usable() {
-            let job = backend.job(&request.estimate, &request.prefix, request.streamed);
-            let wait = match backend.gate(now, cap, &brief, &job) {
-                _ if forced => 0.0,
-                Gate::Open => 0.0,
-                Gate::In(wait) => wait,
-                Gate::Full => f64::INFINITY,
+            let job = self.job(backend, request);
+            let gate = match backend.gate(now, cap, &job, &[]) {
+                _ if forced => Gate::Open,
+                // Unproven room is no reason to refuse, so it may take only half of a request's time.
+                Gate::Closed(Bottleneck::Unproven, _) if now >= halftime => Gate::Open,
+                gate => gate,
             };
-            soonest = Some(wait.min(soonest.unwrap_or(RECHECK)));
+            let wait = gate.wait();
+            soonest = soonest.filter(|soonest| soonest.wait() <= wait).or(Some(gate));
             let choice = || Choice { id, backend, job, wait };
             if wait == 0.0 && least.as_ref().is_none_or(|least| load(&choice()) < load(least)) {
                 least = Some(choice());
@@ -199,7 +238,12 @@ impl Pool {
             }
         }
         let Some(least) = least else {
-            return soonest.map_or(Placement::Nowhere, Placement::Later);
+            return match soonest {
+                Some(Gate::Closed(bottleneck, wait)) => {
+                    Placement::Later(bottleneck, wait.min(RECHECK))
+                }
+                _ => Placement::Nowhere,
+            };
         };
         // If the backend that caches the prefix wins, it gets the request at once, even through a
         // gate that is about to open, so that nobody queues behind it.
@@ -210,8 +254,8 @@ impl Pool {
                 fresh: holder.job.cached - least.job.cached,
                 ..holder.job
             });
-            let lost = holder.wait.max(pacer.delay() - least.backend.pacer.delay());
-            let in_time = self.settings.ttft.is_none_or(|ttft| {
+            let lost = holder.wait.max(pacer.latency() - least.backend.pacer.latency());
+            let in_time = ttft.is_none_or(|ttft| {
                 now + pacer.first_token_time(&holder.job) <= request.arrived + ttft
             });
             let balanced = cap.is_none_or(|cap| {
@@ -224,9 +268,9 @@ impl Pool {
     }
 
     /// The work that one backend gets through in a second, once something is known of it.
-    pub(crate) fn capacity_of(&self, backend: &Backend, brief: &Brief) -> Option<f64> {
-        let requests = || backend.pacer.capacity(brief, self.settings.cap).1;
-        backend.pacer.is_trained().then(|| requests() * brief.typical.cost())
+    pub(crate) fn capacity_of(&self, backend: &Backend, typical: &Job) -> Option<f64> {
+        let requests = || backend.pacer.capacity(typical, self.settings.cap).1;
+        backend.pacer.is_trained().then(|| requests() * typical.cost())
     }
 
     /// The same for all usable backends. Those still unknown count as the mean of the rest.
@@ -241,12 +285,12 @@ impl Pool {
     }
 
     fn capacity_by(&self, is_known: impl Fn(&Pacer) -> bool) -> Option<f64> {
-        let brief = self.brief();
+        let typical = self.typical();
         let (mut all, mut known, mut sum) = (0.0, 0.0, 0.0);
         for (_, backend) in self.usable() {
             all += 1.0;
             if is_known(&backend.pacer)
-                && let Some(capacity) = self.capacity_of(backend, &brief)
+                && let Some(capacity) = self.capacity_of(backend, &typical)
             {
                 known += 1.0;
                 sum += capacity;

@@ -1,6 +1,6 @@
 //! Why a request was not served, and when to try again.
 
-use crate::Seconds;
+use crate::{Bottleneck, Seconds};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reason {
@@ -49,6 +49,8 @@ pub struct Refusal {
     pub reason: Reason,
     /// Infinite when waiting cannot help.
     pub retry_after: Seconds,
+    /// For a lack of capacity: why the backends took no more.
+    pub bottleneck: Option<Bottleneck>,
 }
 
 impl Refusal {
@@ -56,6 +58,6 @@ impl Refusal {
     pub const LONGEST_OBEYED: Seconds = 60.0;
 
     pub fn forever(reason: Reason) -> Self {
-        Self { reason, retry_after: f64::INFINITY }
+        Self { reason, retry_after: f64::INFINITY, bottleneck: None }
     }
 }

@@ -1,7 +1,7 @@
 //! What the driver says about a request, and what it hears back.
 
 use crate::estimate::Estimate;
-use crate::pacing::FlightId;
+use crate::pacing::{InFlightId, Job};
 use crate::registry::TenantId;
 use crate::{BackendId, KeyId, PoolId, Prefix, Reason, Refusal, Seconds, Shape};
 
@@ -149,10 +149,9 @@ pub(crate) struct Request {
 #[derive(Clone, Copy)]
 pub(crate) struct Run {
     pub backend: BackendId,
-    pub flight: FlightId,
+    pub in_flight: InFlightId,
     pub sent: Seconds,
-    /// Prompt tokens believed to be in the backend's cache.
-    pub cached: f64,
+    pub job: Job,
     /// Output tokens streamed so far, and when the first and the latest came.
     pub seen: f64,
     pub streamed: Option<(Seconds, Seconds)>,

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Health, Histogram, Seconds};
+use crate::{Bottleneck, Health, Histogram, Seconds};
 
 /// The body of `/signals`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -21,8 +21,9 @@ pub struct Signals {
 pub struct PoolSignals {
     pub name: String,
     pub ttft_objective: Option<Seconds>,
-    /// As configured, or as derived from the backends' unloaded speed.
     pub inter_token_objective: Option<Seconds>,
+    /// While requests wait: why the next one cannot start.
+    pub bottleneck: Option<Bottleneck>,
     /// Work per second that the usable backends can do; absent until the estimate for one has settled.
     pub capacity: Option<f64>,
     pub classes: Vec<ClassSignals>,
@@ -34,6 +35,9 @@ pub struct PoolSignals {
 pub struct ClassSignals {
     pub name: String,
     pub best_effort: bool,
+    /// The class's own objectives, or else the pool's.
+    pub ttft_objective: Option<Seconds>,
+    pub inter_token_objective: Option<Seconds>,
     /// Requests waiting for a backend, with their prompt tokens and their work.
     pub queue_depth: u64,
     pub waiting_tokens: f64,
@@ -80,6 +84,8 @@ pub struct BackendSignals {
     pub capacity: Option<f64>,
     /// The learned time of one step at its present load.
     pub step_time: Option<Seconds>,
+    /// Why it would not take a typical request now.
+    pub bottleneck: Option<Bottleneck>,
 }
 
 impl Totals {

@@ -31,6 +31,9 @@ pub struct Args {
     /// The objective for the time between tokens, such as 50ms
     #[arg(long, value_name = "TIME", conflicts_with = "config")]
     inter_token: Option<Span>,
+    /// The longest a request waits for a backend [default: 10m; with an objective, its class's]
+    #[arg(long, value_name = "TIME", conflicts_with = "config")]
+    queue_timeout: Option<Span>,
     /// Listen off loopback although anyone who can connect is served
     #[arg(long, conflicts_with = "config")]
     allow_anonymous: bool,
@@ -60,5 +63,12 @@ fn from_flags(args: &Args) -> anyhow::Result<Config> {
         "anonymous": true,
         "pools": [{"name": "default", "backends": args.backend, "objectives": objectives}],
     });
-    Ok(anteroom_config::parse(&document.to_string(), Path::new("flags"), &Host)?)
+    let mut config = anteroom_config::parse(&document.to_string(), Path::new("flags"), &Host)?;
+    // With no objective nothing is too late, so requests wait as they would in the engine: for as
+    // long as the official SDKs do.
+    let patient = args.ttft.or(args.inter_token).is_none().then_some(Span::from_secs(600));
+    if let Some(timeout) = args.queue_timeout.or(patient) {
+        config.classes.iter_mut().for_each(|class| class.queue_timeout = timeout);
+    }
+    Ok(config)
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ByteSize, Pool, Redis, Secret, Span, Tenant};
+use crate::{ByteSize, Objectives, Pool, Redis, Secret, Span, Tenant};
 
 /// An Anteroom gateway.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -141,6 +141,9 @@ pub struct Class {
     /// Waits its whole timeout, and does not count against the pool's objectives.
     #[serde(default)]
     pub best_effort: bool,
+    /// The class's own objectives. Each field that is set takes the place of the pool's.
+    #[serde(default, skip_serializing_if = "Objectives::is_empty")]
+    pub objectives: Objectives,
 }
 
 fn default_listen() -> SocketAddr {
@@ -161,6 +164,7 @@ fn default_classes() -> Vec<Class> {
         queue_timeout: Span::from_secs(seconds),
         min_share: 0.0,
         best_effort: false,
+        objectives: Objectives::default(),
     };
     vec![
         class("interactive", 2),

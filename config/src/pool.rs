@@ -33,7 +33,7 @@ pub struct Pool {
     #[serde(default = "default_ease_in")]
     pub ease_in: Span,
     /// The latency that admitted requests should see.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Objectives::is_empty")]
     pub objectives: Objectives,
     /// A fixed cap on each backend's requests. If omitted, dispatch is paced to the objectives.
     pub max_concurrency_per_backend: Option<u32>,
@@ -118,13 +118,19 @@ fn default_max_queue_bytes() -> ByteSize {
     ByteSize::mebibytes(256)
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a mapping such as `{ttft: 3s, inter_token: 50ms}`")]
 pub struct Objectives {
     /// Time to the first token, counting the wait in the gateway.
     pub ttft: Option<Span>,
     /// A request's mean time between tokens.
     pub inter_token: Option<Span>,
+}
+
+impl Objectives {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::{ANONYMOUS, Config, Limits, Pool, Problem, Span};
+use crate::{ANONYMOUS, Config, Limits, Objectives, Pool, Problem, Span};
 
 /// Each class adds metric series, and a step to every search for the next request.
 const MOST_CLASSES: usize = 16;
@@ -99,7 +99,12 @@ impl<'a> Checker<'a> {
             let message = "must be a fraction such as 0.05, and all shares together at most 1";
             self.require(fits, &at, ".min_share", message);
             shares += if fits { class.min_share } else { 0.0 };
+            self.objectives(&at, class.objectives);
         }
+    }
+
+    fn objectives(&mut self, at: &str, Objectives { ttft, inter_token }: Objectives) {
+        self.positive(at, &[(".objectives.ttft", ttft), (".objectives.inter_token", inter_token)]);
     }
 
     fn pools(&mut self) {
@@ -120,9 +125,8 @@ impl<'a> Checker<'a> {
             let path = &pool.health.path;
             let routable = path.starts_with('/') && path.parse::<http::uri::PathAndQuery>().is_ok();
             self.require(routable, &at, ".health.path", "must be a path such as /health");
+            self.objectives(&at, pool.objectives);
             let spans = [
-                (".objectives.ttft", pool.objectives.ttft),
-                (".objectives.inter_token", pool.objectives.inter_token),
                 (".health.interval", Some(pool.health.interval)),
                 (".health.timeout", Some(pool.health.timeout)),
                 (".timeouts.connect", Some(pool.timeouts.connect)),

@@ -5,8 +5,8 @@ use crate::estimate::{Estimate, cost};
 use crate::pool::Placement;
 use crate::request::{QueueEntry, Request};
 use crate::{
-    Arrival, DryRun, Event, Grant, KeyId, Payment, PoolId, Quota, Reason, Refusal, Seconds,
-    Sharing, Ticket, Verdict,
+    Arrival, Bottleneck, DryRun, Event, Grant, KeyId, Payment, PoolId, Quota, Reason, Refusal,
+    Seconds, Sharing, Ticket, Verdict,
 };
 
 impl Admission {
@@ -32,11 +32,8 @@ impl Admission {
         }
         let pool = &mut self.pools[request.pool];
         pool.advance(now);
-        let jobs = pool.usable().map(|(_, backend)| backend.job(&estimate, &request.prefix, true));
-        if let Some(job) = jobs.max_by(|a, b| a.cached.total_cmp(&b.cached)) {
-            request.entry.cost = job.cost();
-            pool.traffic.add(&job);
-        }
+        let costs = pool.usable().map(|(_, backend)| pool.job(backend, &request).cost());
+        request.entry.cost = costs.reduce(f64::min).unwrap_or(request.entry.cost);
         if self.sharing != Sharing::Standalone && !self.accounts.is_at_cap(key) {
             *pool.demand.entry((request.entry.class, request.entry.tenant)).or_default() +=
                 request.entry.cost;
@@ -138,7 +135,7 @@ impl Admission {
 
     /// Refuses a request of unknown size as if it were a typical one.
     fn refuse_unread(&mut self, now: Seconds, id: PoolId, entry: QueueEntry) -> Refusal {
-        let entry = QueueEntry { cost: self.pools[id].brief().typical.cost(), ..entry };
+        let entry = QueueEntry { cost: self.pools[id].typical().cost(), ..entry };
         self.record_refusal(now, id, &entry, false, Reason::QueueFull)
     }
 
@@ -204,7 +201,7 @@ impl Admission {
         let held = self.accounts.is_at_cap(request.entry.key);
         match held || pool.queue.next().is_some() {
             true if pool.usable().next().is_none() => Placement::Nowhere,
-            true => Placement::Later(0.0),
+            true => Placement::Later(pool.bottleneck.unwrap_or(Bottleneck::Slots), 0.0),
             false => pool.place(now, request, false),
         }
     }
@@ -218,7 +215,11 @@ impl Admission {
                 return Verdict::Run(self.start(now, ticket, backend, job, false));
             }
             Placement::Nowhere if !request.is_cold => Some(Reason::NoBackend),
-            _ => self.reason_not_to_queue(now, request),
+            Placement::Nowhere => self.reason_not_to_queue(now, request),
+            Placement::Later(bottleneck, _) => {
+                self.pools[pool].bottleneck = Some(bottleneck);
+                self.reason_not_to_queue(now, &self.requests[ticket.slot])
+            }
         };
         if let Some(reason) = refusal {
             return Verdict::Refuse(self.refuse(now, ticket, reason));

@@ -10,7 +10,8 @@ use crate::{BackendId, Event, Grant, KeyId, PoolId, Reason, Refusal, Seconds, Ti
 impl Admission {
     /// Refuses waiters whose deadline has passed, and dispatches where a gate has opened with time.
     pub fn tick(&mut self, now: Seconds) {
-        if self.next_wake().is_none_or(|wake| wake > now) {
+        self.note_time(now);
+        if self.next_decision().is_none_or(|wake| wake > now) {
             return;
         }
         self.expire(now);
@@ -47,7 +48,8 @@ impl Admission {
                     let grant = self.start(now, ticket, backend, job, true);
                     self.events.push_back(Event::Run(grant));
                 }
-                Placement::Later(wait) => {
+                Placement::Later(bottleneck, wait) => {
+                    self.pools[id].bottleneck = Some(bottleneck);
                     self.pools[id].wake_at = Some(now + wait);
                     return;
                 }
@@ -107,17 +109,11 @@ impl Admission {
         request.is_retry = true;
         let backend = &mut pool.backends[id];
         backend.running.insert(ticket);
-        backend.shared_slots = backend.shared_slots.map(|spare| spare.saturating_sub(1));
-        backend.prefixes.touch(&request.prefix, job.fresh);
-        let flight = backend.pacer.send(job);
-        request.run = Some(Run {
-            backend: id,
-            flight,
-            sent: now,
-            cached: job.cached,
-            seen: 0.0,
-            streamed: None,
-        });
+        backend.shared_slots = backend.shared_slots.map(|slots| slots.saturating_sub(1));
+        backend.prefixes.touch(&request.prefix, 0.0);
+        let in_flight = backend.pacer.send(job);
+        request.run =
+            Some(Run { backend: id, in_flight, sent: now, job, seen: 0.0, streamed: None });
         self.change_accounts(now, &entry, |accounts| {
             accounts.into_iter().for_each(|account| account.start(ticket))
         });
@@ -187,6 +183,8 @@ impl Admission {
             queue.drain.last_shed = Some(now);
             pool.totals[entry.class].refused(entry.cost, is_retry);
         }
-        Refusal { reason, retry_after: queue.schedule_retry(now, entry, first, takes) }
+        let retry_after = queue.schedule_retry(now, entry, first, takes);
+        let is_gated = reason.is_lack_of_capacity() && reason != Reason::NoBackend;
+        Refusal { reason, retry_after, bottleneck: pool.bottleneck.filter(|_| is_gated) }
     }
 }

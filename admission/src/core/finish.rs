@@ -11,6 +11,7 @@ const OVERLOAD_BACKOFF: Seconds = 0.25;
 impl Admission {
     /// A stream has delivered `tokens` more output tokens, or is estimated to have.
     pub fn progress(&mut self, now: Seconds, ticket: Ticket, tokens: u64) {
+        self.note_time(now);
         let request =
             self.requests.get_mut(ticket.slot).filter(|found| found.serial == ticket.serial);
         let Some(Request { run: Some(run), pool: id, entry, estimate, paid, arrived, .. }) =
@@ -25,9 +26,10 @@ impl Admission {
             self.accounts.top_up(now, entry.key, paid, estimate.prompt + run.seen);
         }
         let (id, pool) = (*id, &mut self.pools[*id]);
-        pool.backend_at(now, run.backend).pacer.heard(run.flight, tokens as f64);
+        pool.backend_at(now, run.backend).pacer.progress(run.in_flight, tokens as f64);
         if is_first {
-            pool.totals[entry.class].first_token(now - *arrived, pool.settings.ttft);
+            pool.traffic.add(&run.job);
+            pool.totals[entry.class].first_token(now - *arrived, pool.objectives[entry.class].ttft);
             self.dispatch(now, id);
         }
     }
@@ -36,7 +38,7 @@ impl Admission {
     pub fn overloaded(&mut self, now: Seconds, ticket: Ticket) {
         let Some(&Request { run: Some(run), pool, .. }) = self.request(ticket) else { return };
         let backend = self.pools[pool].backend_at(now, run.backend);
-        backend.pacer.overloaded(run.flight);
+        backend.pacer.overloaded(run.in_flight);
         backend.backoff_until = Some(now + OVERLOAD_BACKOFF);
     }
 
@@ -69,6 +71,7 @@ impl Admission {
 
     /// Ends a waiting or running request. A ticket that has already ended is ignored.
     pub fn finish(&mut self, now: Seconds, ticket: Ticket, ending: Ending) -> Settlement {
+        self.note_time(now);
         let Some(request) = self.request(ticket) else { return Settlement::default() };
         let (pool, entry) = (request.pool, request.entry);
         let (settlement, reopened) = match request.run {
@@ -81,13 +84,14 @@ impl Admission {
                 let (prompt, output) = (settlement.prompt as f64, settlement.output as f64);
                 let cached = match ending {
                     Ending::Served(Some(Usage { cached: Some(cached), .. })) => cached as f64,
-                    _ => run.cached,
+                    _ => run.job.cached,
                 };
                 if let Ending::Served(usage) = ending {
                     self.learn(now, ticket, run, usage);
                 }
                 let extra = cost(prompt, cached.min(prompt), output) - entry.cost;
-                (settlement, self.release(now, ticket, run, extra))
+                let ran = matches!(ending, Ending::Served(_) | Ending::Interrupted(_));
+                (settlement, self.release(now, ticket, run, extra, ran))
             }
         };
         if let Some(paid) = self.requests.remove(ticket.slot).paid {
@@ -145,34 +149,45 @@ impl Admission {
         if counted.is_some() && estimate.shape.sequences > 0 {
             self.accounts.keys[entry.key].mean_output.add(output / sequences);
         }
-        pool.traffic.run_time.add(now - run.sent);
-        pool.traffic.run_tokens.add((output / sequences).max(1.0));
+        if run.streamed.is_none() {
+            pool.traffic.add(&run.job);
+        }
+        if self.last_stall.is_none_or(|stall| stall <= run.sent) {
+            pool.traffic.run_time.add(now - run.sent);
+            pool.traffic.run_tokens.add((output / sequences).max(1.0));
+        }
         let gaps = output / sequences - 1.0;
         let gap = run.streamed.filter(|_| gaps >= 1.0).map(|(first, last)| (last - first) / gaps);
-        gap.inspect(|&gap| pool.totals[entry.class].stream_ended(gap, pool.settings.inter_token));
-        let brief = pool.brief();
+        let objective = pool.objectives[entry.class].inter_token;
+        gap.inspect(|&gap| pool.totals[entry.class].stream_ended(gap, objective));
         let backend = pool.backend_at(now, run.backend);
         backend.backoff_until = None;
-        backend.pacer.completed(&brief, run.flight, output, gap);
+        backend.pacer.completed(run.in_flight, output);
         // The engine's cache starts to age a prefix only when the request ends.
-        backend.prefixes.touch(&request.prefix, output);
+        backend.prefixes.touch(&request.prefix, run.job.fresh + output);
     }
 
     /// Undoes a dispatch that the backend did not accept. Returns whether that reopened a cap.
     fn undo_dispatch(&mut self, now: Seconds, ticket: Ticket, run: Run) -> bool {
-        let Request { pool, entry, .. } = self.requests[ticket.slot];
-        self.pools[pool].backends[run.backend].pacer.refund(run.flight);
-        self.release(now, ticket, run, -entry.cost)
+        self.release(now, ticket, run, -self.requests[ticket.slot].entry.cost, false)
     }
 
-    /// Takes a request off its backend. Returns whether that reopened a cap.
-    fn release(&mut self, now: Seconds, ticket: Ticket, run: Run, extra_cost: f64) -> bool {
+    /// Takes a request off its backend, which `ran` it or turned it down. Returns whether that
+    /// reopened a cap.
+    fn release(
+        &mut self,
+        now: Seconds,
+        ticket: Ticket,
+        run: Run,
+        extra_cost: f64,
+        ran: bool,
+    ) -> bool {
         let request = &mut self.requests[ticket.slot];
         request.run = None;
         let (entry, pool) = (request.entry, &mut self.pools[request.pool]);
         let backend = pool.backend_at(now, run.backend);
         backend.running.remove(ticket);
-        backend.pacer.remove(run.flight);
+        backend.pacer.remove(run.in_flight, ran);
         pool.running -= 1;
         pool.queue.classes[entry.class].correct(now, &entry, extra_cost);
         self.change_accounts(now, &entry, |accounts| {

@@ -2,7 +2,7 @@
 
 use super::Admission;
 use crate::backend::Backend;
-use crate::pacing::{Gate, Job};
+use crate::pacing::Job;
 use crate::pool::Pool;
 use crate::request::{QueueEntry, Request};
 use crate::tickets::TicketSet;
@@ -13,6 +13,12 @@ const FIRST_TOKEN_MARGIN: f64 = 1.15;
 /// While a class is shedding, only requests predicted to wait this fraction of their time are
 /// queued. A longer queue serves no more, and those at its edge would wait only to be refused.
 const STANDING_QUEUE: f64 = 0.5;
+/// Until a paced class has really run out of time, a predicted wait may be this many times too long.
+const WAIT_DOUBT: f64 = 2.0;
+/// The part of `ttft` that may be spent queueing. The rest is for the prefill itself.
+const QUEUE_PART_OF_TTFT: f64 = 0.75;
+/// After a refusal, predicted waits are taken at face value for this long.
+const OVERLOAD_LASTS: Seconds = 10.0;
 /// A class counts as shedding for this long after a refusal.
 const SHEDDING_LASTS: Seconds = 1.0;
 /// Among more running requests than this, the next to end is told by their rate, not one by one.
@@ -21,9 +27,9 @@ const MAX_EXAMINED: usize = 16;
 const SHORTEST_WAIT: Seconds = 0.01;
 
 impl Admission {
-    /// The pool's `ttft`, if this request can and should be held to it.
+    /// Its class's `ttft`, if this request can and should be held to it.
     fn ttft_for(&self, request: &Request, backend: &Backend, job: &Job) -> Option<Seconds> {
-        let ttft = self.pools[request.pool].settings.ttft?;
+        let ttft = self.pools[request.pool].objectives[request.entry.class].ttft?;
         let applies = !request.is_cold
             && !self.classes[request.entry.class].best_effort
             && backend.pacer.is_trained();
@@ -35,11 +41,11 @@ impl Admission {
     /// chosen one is quick enough is checked at dispatch.
     pub(super) fn deadline(&self, request: &Request) -> Seconds {
         let pool = &self.pools[request.pool];
-        if pool.settings.ttft.is_none() {
+        if pool.objectives[request.entry.class].ttft.is_none() {
             return request.timeout_at;
         }
         let latest = pool.usable().map(|(_, backend)| {
-            let job = backend.job(&request.estimate, &request.prefix, request.streamed);
+            let job = pool.job(backend, request);
             self.ttft_for(request, backend, &job).map_or(f64::INFINITY, |ttft| {
                 request.arrived + ttft - backend.pacer.best_first_token_time(&job)
             })
@@ -73,13 +79,26 @@ impl Admission {
         }
         let Some((wait, _)) = self.predicted_wait(now, pool, entry) else { return false };
         let queue = &pool.queue.classes[entry.class];
-        let shedding = queue.drain.last_shed.is_some_and(|at| now - at < SHEDDING_LASTS);
+        let shed_within = |time| queue.drain.last_shed.is_some_and(|at| now - at < time);
         // The same bound for long and short prompts, or the long would never get in.
         let timeout = self.classes[entry.class].queue_timeout.seconds();
-        let ttft = pool.settings.ttft.filter(|_| !self.classes[entry.class].best_effort);
-        let standing = STANDING_QUEUE * ttft.map_or(timeout, |ttft| timeout.min(ttft * 0.75));
-        let crowded = shedding && wait > standing && queue.work_ahead(entry) > 0.0;
-        crowded || now + wait > self.deadline(request)
+        let ttft =
+            pool.objectives[entry.class].ttft.filter(|_| !self.classes[entry.class].best_effort);
+        let allowances = pool.usable().map(|(_, backend)| backend.pacer.first_token_allowance());
+        let allowance = allowances.reduce(f64::min).unwrap_or(0.0);
+        let spare = |ttft: Seconds| (ttft * QUEUE_PART_OF_TTFT - allowance).max(0.0);
+        let standing = STANDING_QUEUE * ttft.map_or(timeout, |ttft| timeout.min(spare(ttft)));
+        let crowded =
+            shed_within(SHEDDING_LASTS) && wait > standing && queue.work_ahead(entry) > 0.0;
+        let doubt = match (
+            shed_within(OVERLOAD_LASTS) || pool.settings.cap.is_some(),
+            pool.settled_capacity(),
+        ) {
+            (true, _) => 1.0,
+            (false, Some(_)) => WAIT_DOUBT,
+            (false, None) => return false,
+        };
+        crowded || now + wait / doubt > self.deadline(request)
     }
 
     /// How long until `entry` would be dispatched, and the work its class drains a second.
@@ -135,13 +154,10 @@ impl Admission {
 
     /// How long until some backend takes a typical request.
     fn first_free(&self, now: Seconds, pool: &Pool) -> Seconds {
-        let brief = pool.brief();
+        let typical = pool.typical();
         let waits = pool.usable().map(|(_, backend)| {
-            match backend.gate(now, pool.own_cap(), &brief, &brief.typical) {
-                Gate::Open => 0.0,
-                Gate::In(wait) => wait,
-                Gate::Full => self.next_end(now, &backend.running, pool),
-            }
+            let wait = backend.gate(now, pool.own_cap(), &typical, &[]).wait();
+            if wait.is_finite() { wait } else { self.next_end(now, &backend.running, pool) }
         });
         waits.reduce(f64::min).unwrap_or(0.0)
     }

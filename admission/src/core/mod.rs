@@ -7,6 +7,7 @@ mod forecast;
 mod reconfigure;
 mod report;
 mod share;
+mod stall;
 
 use std::collections::VecDeque;
 
@@ -38,6 +39,9 @@ pub struct Admission {
     deadlines: Heap<Seconds>,
     /// At most one per waiting request.
     events: VecDeque<Event>,
+    /// The time of the latest call, and the end of the latest stall of the gateway itself.
+    last_called: Seconds,
+    last_stall: Option<Seconds>,
 }
 
 impl Admission {
@@ -48,6 +52,12 @@ impl Admission {
 
     /// When [`tick`](Self::tick) is next needed, if nothing else happens first.
     pub fn next_wake(&self) -> Option<Seconds> {
+        let heartbeat = (!self.requests.is_empty()).then_some(self.last_called + stall::HEARTBEAT);
+        heartbeat.map(|heartbeat| self.next_decision().map_or(heartbeat, |at| at.min(heartbeat)))
+    }
+
+    /// When a waiter's deadline passes or a gate may open.
+    fn next_decision(&self) -> Option<Seconds> {
         let deadline = self.deadlines.first()?.0;
         Some(self.pools.listed().filter_map(|(_, pool)| pool.wake_at).fold(deadline, f64::min))
     }

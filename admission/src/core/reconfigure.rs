@@ -1,15 +1,15 @@
 //! Applies a configuration and changes of backends, without disturbing requests under way.
 
-use anteroom_config::{Config, Mode};
+use anteroom_config::{Class, Config, Mode};
 
 use super::Admission;
 use crate::account::{Key, Tenant};
 use crate::backend::Backend;
-use crate::pacing::Others;
+use crate::pacing::PeerLoad;
 use crate::pool::{Pool, Settings};
-use crate::queue::Queue;
 use crate::{
-    BackendId, EngineReport, Event, Health, KeyId, PoolId, Reason, Seconds, Sharing, Ticket, Totals,
+    BackendId, Bottleneck, EngineReport, Event, Health, KeyId, PoolId, Reason, Seconds, Sharing,
+    Ticket,
 };
 
 /// The handles of a configuration's entries, in its order.
@@ -22,7 +22,8 @@ pub struct Ids {
 
 impl Admission {
     /// Entries are matched by name. They keep their bucket levels, their running requests and
-    /// what was learned of them, and waiters keep their order and their timeouts.
+    /// what was learned of them. Waiters keep their order and their timeouts, and tenants their
+    /// fair-queuing counters.
     pub fn configure(&mut self, now: Seconds, config: &Config) -> Ids {
         let ids = self.rebuild_queues(now, |this| this.apply(now, config));
         self.accounts.keys.sweep(|key| key.account.in_use());
@@ -62,20 +63,19 @@ impl Admission {
         let ids = Ids { keys: self.list_accounts(config), pools: self.list_pools(config) };
         let new_index: Vec<usize> =
             old_classes.iter().map(|old| self.class_index(&old.name)).collect();
+        let old_index = |class: &Class| old_classes.iter().position(|old| old.name == class.name);
         for pool in self.pools.all_mut() {
-            pool.queue = Queue::new(&config.classes);
+            pool.queue.reconfigure(&config.classes, old_index);
+            let objectives = pool.settings.objectives;
+            let classes = config.classes.iter();
+            pool.objectives =
+                classes.map(|class| objectives.overridden_by(class.objectives)).collect();
             pool.sharing = self.sharing;
             pool.demand.clear();
             let totals = std::mem::take(&mut pool.totals);
-            let kept = |name: &String| {
-                let at = old_classes.iter().position(|old| &old.name == name)?;
-                totals.get(at).cloned()
-            };
-            pool.totals = config
-                .classes
-                .iter()
-                .map(|class| kept(&class.name).unwrap_or_else(Totals::default))
-                .collect();
+            let kept = |class| totals.get(old_index(class)?).cloned();
+            pool.totals =
+                config.classes.iter().map(|class| kept(class).unwrap_or_default()).collect();
         }
         for (_, request) in &mut self.requests {
             request.entry.class = new_index[request.entry.class];
@@ -133,7 +133,7 @@ impl Admission {
         let Some(pool) = self.pools.listed_mut(id) else { return Vec::new() };
         // Ease a new backend in only if others can carry the load meanwhile.
         let ease_in = if pool.usable().next().is_some() { pool.settings.ease_in } else { 0.0 };
-        let others = Others::mirrored(if let Sharing::Disconnected(gateways) = pool.sharing {
+        let peers = PeerLoad::assumed(if let Sharing::Disconnected(gateways) = pool.sharing {
             gateways
         } else {
             1
@@ -142,7 +142,7 @@ impl Admission {
             pool.backends.listed().map(|(id, _)| id).collect();
         pool.backends.unlist_all();
         let list = |name: &String| {
-            pool.backends.list(name, || Backend::new(name, now..now + ease_in, others))
+            pool.backends.list(name, || Backend::new(name, now..now + ease_in, peers))
         };
         let ids: Vec<BackendId> = names.iter().map(list).collect();
         // A backend that is listed again while it still runs requests starts as healthy.
@@ -158,8 +158,15 @@ impl Admission {
         self.update_backend(now, pool, id, |backend| backend.health = health);
     }
 
+    /// Whether requests are waiting only for a backend to prove its room, which the next reading of
+    /// its metrics can do. The pool's backends should then be read every few tens of milliseconds.
+    pub fn wants_reports(&self, pool: PoolId) -> bool {
+        self.pools.is_listed(pool) && self.pools[pool].holding_back() == Some(Bottleneck::Unproven)
+    }
+
     /// Passes on a reading of the backend's own metrics.
     pub fn report(&mut self, now: Seconds, pool: PoolId, id: BackendId, report: EngineReport) {
+        self.note_time(now);
         self.update_backend(now, pool, id, |backend| backend.pacer.report(report));
     }
 

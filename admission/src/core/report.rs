@@ -71,34 +71,35 @@ impl Admission {
     }
 
     fn pool_signals(&self, pool: &Pool) -> PoolSignals {
-        let brief = pool.brief();
+        let (now, typical) = (self.last_called, pool.typical());
         let backends = pool.backends.listed().map(|(_, backend)| {
             let pacer = Some(&backend.pacer).filter(|pacer| pacer.is_trained());
-            let learned = pacer.map(|pacer| pacer.capacity(&brief, None).0);
+            let learned = pacer.map(|pacer| pacer.capacity(&typical, None).0);
             BackendSignals {
                 name: backend.name.clone(),
                 health: backend.health,
                 in_flight: backend.running.len() as u64,
                 concurrency_limit: pool.settings.cap.map(f64::from).or(learned),
-                capacity: pool.capacity_of(backend, &brief).filter(|_| backend.pacer.is_settled()),
+                capacity: pool
+                    .capacity_of(backend, &typical)
+                    .filter(|_| backend.pacer.is_settled()),
                 step_time: pacer.map(|pacer| pacer.step_time()),
+                bottleneck: backend.gate(now, pool.own_cap(), &typical, &[]).bottleneck(),
             }
         });
-        let classes = self.classes.iter().zip(&pool.totals).map(|(class, totals)| ClassSignals {
+        let classes = self.classes.iter().enumerate().map(|(at, class)| ClassSignals {
             name: class.name.clone(),
             best_effort: class.best_effort,
-            totals: totals.clone(),
+            ttft_objective: pool.objectives[at].ttft,
+            inter_token_objective: pool.objectives[at].inter_token,
+            totals: pool.totals[at].clone(),
             ..ClassSignals::default()
         });
-        let measured = pool.usable().filter(|(_, backend)| backend.pacer.is_trained());
-        let derived = measured.map(|(_, backend)| backend.pacer.objective(&brief)).reduce(f64::max);
         PoolSignals {
             name: pool.name.clone(),
-            ttft_objective: pool.settings.ttft,
-            inter_token_objective: pool
-                .settings
-                .inter_token
-                .or(derived.filter(|_| pool.settings.cap.is_none())),
+            ttft_objective: pool.settings.objectives.ttft,
+            inter_token_objective: pool.settings.objectives.inter_token,
+            bottleneck: pool.holding_back(),
             capacity: pool.settled_capacity(),
             classes: classes.collect(),
             backends: backends.collect(),

@@ -1,7 +1,7 @@
 //! Makes this gateway's summary, and applies those of the others.
 
 use super::Admission;
-use crate::pacing::Others;
+use crate::pacing::PeerLoad;
 use crate::peers::divide;
 use crate::pool::{Pool, Share};
 use crate::{CapScope, KeyId, PoolSummary, Quota, Seconds, Sharing, Summary};
@@ -36,7 +36,7 @@ impl Admission {
                     pool.share = Share { work: part, ..Share::default() };
                     for backend in pool.backends.all_mut() {
                         backend.shared_slots = None;
-                        backend.pacer.set_others(Others::mirrored(sharing.gateways()));
+                        backend.pacer.set_peers(PeerLoad::assumed(sharing.gateways()));
                     }
                 }
             }
@@ -126,7 +126,7 @@ impl Admission {
             let backends = pool.backends.all_mut().filter_map(|backend| {
                 Some((backend.name.clone(), backend.pacer.summarize(elapsed, kept)?))
             });
-            let (backends, typical) = (backends.collect(), pool.brief().typical);
+            let (backends, typical) = (backends.collect(), pool.typical());
             let shed = |queue: &crate::queue::ClassQueue| {
                 queue.drain.last_shed.is_some_and(|at| now - at < SATURATION_LASTS)
             };
@@ -144,6 +144,7 @@ impl Admission {
 
     /// Takes in the other gateways' summaries, beside the latest of its `own`.
     pub fn apply_summaries(&mut self, now: Seconds, own: &Summary, others: &[Summary]) {
+        self.note_time(now);
         self.set_sharing(now, Sharing::Connected(others.len() as u32 + 1));
         for pool in self.pools.all_mut() {
             let summaries = std::iter::once(own)
@@ -174,7 +175,7 @@ impl Admission {
             pool.advance(now);
             for backend in pool.backends.all_mut() {
                 let figures = totals.get(backend.name.as_str()).copied().unwrap_or_default();
-                backend.pacer.set_others(Others::reported(
+                backend.pacer.set_peers(PeerLoad::reported(
                     figures,
                     division.work,
                     division.prefill,

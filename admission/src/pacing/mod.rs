@@ -1,414 +1,283 @@
-//! Decides when a backend can take the next request without missing the pool's objectives.
+//! Decides when a backend can take the next request, and says why when it cannot.
 //!
-//! The time that `inter_token` leaves after decoding can go to prefill. That slack is earned as
-//! credit and spent by each dispatch. The gate is open while credit is not negative, earlier
-//! prefills are about done, the next step would still be short enough, and the engine is known
-//! to have a slot and KV room.
+//! [`Pacer::gate`] is the decision. It rests on a picture of the engine ([`engine`]) with learned
+//! costs ([`model`]), a budget for prefill ([`budget`]) and probes for its limits
+//! ([`probe`]). [`replies`] and [`metrics`] keep them true to what is seen, and [`tuning`] holds the constants.
 
-mod aim;
+mod budget;
 mod engine;
-mod frontier;
+mod first_token;
+mod forecast;
+mod in_flight;
+mod job;
+mod metrics;
 mod model;
-mod others;
+mod peers;
+mod probe;
+mod replies;
+mod tuning;
 
-use self::aim::Aim;
-use self::engine::{Engine, Flight, Load};
-pub(crate) use self::engine::{FlightId, Job};
-use self::frontier::Frontier;
+use serde::{Deserialize, Serialize};
+
+use self::budget::PrefillBudget;
+use self::engine::Engine;
+pub(crate) use self::in_flight::InFlightId;
+pub(crate) use self::job::Job;
+use self::job::Load;
+pub use self::metrics::EngineReport;
 use self::model::Work;
-pub(crate) use self::others::Others;
+pub(crate) use self::peers::PeerLoad;
+use self::probe::LimitProbe;
+use self::tuning::TUNING;
 use crate::Seconds;
 use crate::average::Average;
 
-/// Where the base cost is a large part of the objective, margin is dear. The aim gives up no
-/// more throughput than leaves this much of what the objective allows.
-const LEAST_THROUGHPUT: f64 = 0.8;
-/// Credit is kept up to this fraction of a typical reply's decoding time, which can absorb it.
-const SAVINGS: f64 = 0.15;
-/// With no `inter_token`, steps may take this many times as long as on an idle engine, which
-/// leaves it four fifths of its throughput, and at least `FASTEST_OBJECTIVE`.
-const SLOWDOWN: f64 = 5.0;
-const FASTEST_OBJECTIVE: Seconds = 0.025;
-/// How full the KV cache may get. The rest is for running requests to grow into.
-const KV_FILL: f64 = 0.92;
-/// Sequences allowed before the engine has proven any. Streams prove theirs at the first token,
-/// other replies only at the end, so these need more to start from.
-const FIRST_STREAMS: f64 = 2.0;
-const FIRST_REPLIES: f64 = 16.0;
-/// Prefill that may wait in the engine, in steps: one running, one planned, and one to spare.
-const STEPS_AHEAD: f64 = 3.0;
-/// No engine prefills fewer tokens a step than this.
-const SMALLEST_CHUNK: f64 = 256.0;
-/// How often a gateway may send to a backend that it alone takes to be overfull.
-const RELEARN: Seconds = 5.0;
-/// A report older than this is ignored.
-const REPORT_LIFE: Seconds = 3.0;
-
-/// What an engine's `/metrics` says.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct EngineReport {
-    pub running: Option<f64>,
-    pub waiting: Option<f64>,
-    /// From 0 to 1.
-    pub kv_usage: Option<f64>,
-    pub kv_tokens: Option<f64>,
-    /// Any sum of counters that moves while the engine works. It tells a frozen page.
-    pub activity: f64,
+/// Why a backend takes no more for now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Bottleneck {
+    /// It runs as many sequences as it can, or as its fixed cap allows.
+    Slots,
+    /// Its KV cache has no room for the request.
+    KvCache,
+    /// One more sequence would make its steps too slow for `inter_token`.
+    StepTime,
+    /// It has enough prefill waiting, or more would stall its running replies.
+    Prefill,
+    /// Requests are waiting in its own queue, or it has just refused one.
+    EngineQueue,
+    /// It has not yet shown that it can run this many.
+    Unproven,
 }
 
-/// What the pool wants of its backends, and the mean request that it sends them.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Brief {
-    pub inter_token: Option<Seconds>,
-    pub typical: Job,
+impl Bottleneck {
+    /// Its name in metrics, logs and `/signals`.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Slots => "slots",
+            Self::KvCache => "kv_cache",
+            Self::StepTime => "step_time",
+            Self::Prefill => "prefill",
+            Self::EngineQueue => "engine_queue",
+            Self::Unproven => "unproven",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Gate {
     Open,
-    /// Expected to open after this long.
-    In(Seconds),
-    /// Opens when a request starts or ends.
-    Full,
+    /// With the time until it is expected to open; infinite if a request has to end first.
+    Closed(Bottleneck, Seconds),
 }
 
+impl Gate {
+    pub fn full(bottleneck: Bottleneck) -> Self {
+        Self::Closed(bottleneck, f64::INFINITY)
+    }
+
+    pub fn bottleneck(self) -> Option<Bottleneck> {
+        if let Self::Closed(bottleneck, _) = self { Some(bottleneck) } else { None }
+    }
+
+    pub fn wait(self) -> Seconds {
+        if let Self::Closed(_, wait) = self { wait } else { 0.0 }
+    }
+}
+
+#[derive(Default)]
 pub(crate) struct Pacer {
     engine: Engine,
-    credit: Seconds,
-    /// Fresh and cached prompt tokens lately sent; they fade at each summary.
-    sent: [f64; 2],
-    last_sent: Seconds,
-    updated: Seconds,
-    aim: Aim,
-    unloaded_step: Average<8>,
-    slots: Frontier,
-    context: Frontier,
-    /// The KV cache's size in the tokens that we count, which sharing makes larger.
+    budget: PrefillBudget,
+    slots: LimitProbe,
+    /// Finds the KV cache's size where no metrics give it.
+    context: LimitProbe,
+    /// Of whole replies that test the limit on slots: their time over the predicted time.
+    probe_slowdown: Average<8>,
+    /// The KV cache's size in the tokens that we count.
     kv_tokens: Option<f64>,
+    /// The inter-token objective of each class's decoding requests, with how many are in flight.
+    objectives: Vec<(Seconds, u32)>,
+    /// The expected steps of recent requests.
+    reply_steps: Average<64>,
+    /// The part of streams that show nothing when their first token is due.
+    silent_rate: Average<64>,
+    /// Output tokens per token counted in a stream. It is over 1 if chunks carry several.
+    tokens_per_count: Average<16>,
     last_report: EngineReport,
-    /// Until when the engine's own queue is known not to be empty.
-    queueing_until: Seconds,
-    /// The latest flight found stuck in the engine's queue, by when it was sent.
-    stuck: Option<Seconds>,
-}
-
-impl Default for Pacer {
-    fn default() -> Self {
-        Self {
-            engine: Engine::default(),
-            credit: 0.0,
-            sent: [0.0; 2],
-            last_sent: f64::NEG_INFINITY,
-            updated: 0.0,
-            aim: Aim::default(),
-            unloaded_step: Average::default(),
-            slots: Frontier::default(),
-            context: Frontier::default(),
-            kv_tokens: None,
-            last_report: EngineReport::default(),
-            queueing_until: f64::NEG_INFINITY,
-            stuck: None,
-        }
-    }
+    /// When the metrics last changed, and when a request was last sent.
+    reported_at: Seconds,
+    last_sent: Seconds,
+    /// Recently sent prefill, which decays with each summary.
+    recent_prefill: Work,
 }
 
 impl Pacer {
     /// Must precede every other call made at `now`.
-    pub fn advance(&mut self, now: Seconds, brief: &Brief) {
-        if now <= self.updated {
+    pub fn advance(&mut self, now: Seconds) {
+        let elapsed = now - self.engine.now();
+        if elapsed <= 0.0 {
             return;
         }
-        let step = self.target_step(brief);
-        let part =
-            if self.engine.others.are_pressed { self.engine.others.prefill_part } else { 1.0 };
-        let most = part * step * (1.0 + SAVINGS * brief.typical.output);
-        self.credit = (self.credit + self.earning(step) * (now - self.updated)).min(most);
-        if self.is_idle() {
-            self.credit = self.credit.max(0.0);
-        }
-        self.updated = now;
+        let target = self.target_step(self.objective(&[]));
+        let peers = &self.engine.peers;
+        let share = if peers.are_saturated { peers.prefill_share } else { 1.0 };
+        let savings = share * target * (1.0 + TUNING.savings * self.reply_steps.or(0.0));
+        let credit = self.budget.credit + self.earning(target, self.engine.load()) * elapsed;
+        // With no reply to stall, prefill is free.
+        self.budget.credit = if target.is_finite() { credit.min(savings) } else { credit.max(0.0) };
         self.engine.advance(now);
-        self.look_for_stuck();
+
+        if !self.has_metrics() {
+            self.check_overdue();
+        }
+        let is_queueing = self.has_metrics() && self.last_report.waiting > Some(0.0);
+        if now > self.last_sent + self.proof_wait() && !is_queueing {
+            self.slots.assume(self.engine.load().sequences);
+        }
     }
 
-    pub fn objective(&self, brief: &Brief) -> Seconds {
-        brief.inter_token.unwrap_or_else(|| {
-            let unloaded = self.unloaded_step.get().unwrap_or_else(|| self.lone_step(brief));
-            (SLOWDOWN * unloaded).max(FASTEST_OBJECTIVE)
-        })
-    }
-
-    fn lone_step(&self, brief: &Brief) -> Seconds {
-        self.engine.step_time(Load { sequences: 1.0, tokens: brief.typical.commitment() })
-    }
-
-    fn target_step(&self, brief: &Brief) -> Seconds {
-        let (objective, base) = (self.objective(brief), self.engine.step_time(Load::default()));
-        let least = base / (1.0 - LEAST_THROUGHPUT * (1.0 - base / objective));
-        (self.aim.fraction * objective).max(least.min(objective))
-    }
-
-    /// The share of time that is left for this gateway's prefill.
-    fn earning(&self, target_step: Seconds) -> f64 {
-        let slack = (1.0 - self.step_time() / target_step).max(0.0);
-        let others = &self.engine.others;
-        let unused =
-            if others.are_pressed { 0.0 } else { slack - self.engine.model.time(others.prefill) };
-        unused.max(slack * others.prefill_part)
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.engine.flights.is_empty() && self.others_running() == 0.0
-    }
-
-    pub fn others_running(&self) -> f64 {
-        self.engine.others.load.sequences
-    }
-
-    pub fn set_others(&mut self, others: Others) {
-        self.engine.others = others;
-    }
-
-    /// This gateway's figures for [`Others::reported`], unless they are all nothing. `kept` of
-    /// the prompt rate is remembered after `elapsed`.
-    pub fn summarize(&mut self, elapsed: Seconds, kept: f64) -> Option<[f32; 6]> {
-        let (load, decoding) = (self.engine.own_load(), self.engine.decoding);
-        let [fresh, cached] = self.sent.map(|tokens| tokens * (1.0 - kept) / elapsed);
-        self.sent = self.sent.map(|tokens| tokens * kept);
-        let figures =
-            [load.sequences, load.tokens, decoding.sequences, decoding.tokens, fresh, cached]
-                .map(|figure| figure.round() as f32);
-        (figures != [0.0; 6]).then_some(figures)
-    }
-
-    pub fn gate(&self, brief: &Brief, job: &Job) -> Gate {
-        if self.is_idle() {
+    /// Whether `job` could start now if the requests `without` were taken off the backend.
+    pub fn gate(&self, job: &Job, without: &[InFlightId]) -> Gate {
+        let (engine, peers) = (&self.engine, &self.engine.peers);
+        let removed = without.iter().map(|&id| engine.in_flight[id].job.load());
+        let own = removed.fold(engine.own_load(), |own, removed| own - removed);
+        let before = peers.total(own, peers.load);
+        let is_relearning = own.sequences == 0.0
+            && engine.now() > self.last_sent + TUNING.relearn_interval
+            && self.step_time() > job.inter_token;
+        if before.sequences == 0.0 || is_relearning {
             return Gate::Open;
         }
-        let step = self.target_step(brief);
-        // The others keep within the aim, so a model that says otherwise is wrong, and can be put
-        // right only by a request of our own.
-        let is_due = self.engine.flights.is_empty() && self.updated > self.last_sent + RELEARN;
-        if is_due && self.step_time() > step {
-            return Gate::Open;
+        // It is judged as one sequence, or a large `n` would hold up the queue until the backend
+        // is empty. All its sequences count once it runs.
+        let after =
+            before + Job { output: job.output / job.sequences, sequences: 1.0, ..*job }.load();
+
+        let slots = self.slots.allowed(engine.now()) * self.pipelining();
+        // Without metrics, only a further request can tell a queue from silent streams.
+        let is_probe = |probe: &LimitProbe| {
+            !self.has_metrics() && probe.is_probe_due(engine.now(), self.last_sent)
+        };
+        let slots = if is_probe(&self.slots) { slots.max(after.sequences) } else { slots };
+        match self.slots.limit() {
+            Some(_) if before.sequences > slots => return Gate::full(Bottleneck::EngineQueue),
+            Some(_) if after.sequences > slots || !peers.allow(own.sequences, slots) => {
+                return Gate::full(Bottleneck::Slots);
+            }
+            _ => {}
         }
-        // Judged as one sequence: a large `n` would otherwise hold up the queue until the
-        // backend is empty. All of them count once it runs.
-        let one = Job { output: job.output / job.sequences, ..*job };
-        let load = self.engine.load().plus(1.0, one.commitment());
-        let next_step = self.engine.step_time(load);
-        if next_step > self.objective(brief)
-            || !self.has_room(load, job)
-            || self.is_queueing()
-            || self.engine.unstarted() > STEPS_AHEAD * step
-        {
-            return Gate::Full;
+        if let Some(most) = self.kv_limit().filter(|_| !is_probe(&self.context)) {
+            // Waiting cannot help a prompt that is larger than the cache. The engine will reject it.
+            let tokens =
+                if self.kv_tokens.is_some_and(|size| job.prompt() > size) { before } else { after }
+                    .tokens;
+            if tokens > most || !peers.allow(own.tokens, most) {
+                return Gate::full(Bottleneck::KvCache);
+            }
         }
-        let repaid = -self.credit / self.earning(step).max(1e-3);
-        // The load falls by its whole size in the time that one reply takes.
-        let thinned = (next_step - step) * brief.typical.output;
-        match repaid.max(thinned).max(self.engine.backlog - step) {
-            wait if wait > 1e-6 => Gate::In(wait),
+        let objective = match job.decodes() {
+            true => self.objective(without).min(job.inter_token),
+            false => self.objective(without),
+        };
+        // As one more of the mean size, so that a long prompt does not hold up the queue.
+        let target = self.target_step(objective);
+        if engine.step_time(before * (after.sequences / before.sequences)) > target {
+            return Gate::full(Bottleneck::StepTime);
+        }
+        let repaid = match target.is_finite() {
+            true => -self.budget.credit / self.earning(target, before).max(1e-3),
+            false => 0.0,
+        };
+        match repaid.max(engine.backlog() - TUNING.prefill_backlog) {
+            wait if wait > 1e-6 => Gate::Closed(Bottleneck::Prefill, wait),
+            _ if after.sequences > slots => Gate::Closed(Bottleneck::Unproven, self.proof_wait()),
             _ => Gate::Open,
         }
     }
 
-    fn has_room(&self, load: Load, job: &Job) -> bool {
-        let first = if job.streamed { FIRST_STREAMS } else { FIRST_REPLIES };
-        let slots = self.slots.allowed(self.updated).unwrap_or(2.0 * self.slots.proven() + first);
-        let mut tokens = self.context.allowed(self.updated).into_iter().chain(self.kv_limit());
-        let own = self.engine.own_load();
-        // Whoever frees a slot sees it first, so under contest each keeps to its part of a known limit.
-        let Others { are_pressed, work_part, .. } = self.engine.others;
-        let within = |own: f64, most: f64| !are_pressed || own < most * work_part;
-        let has_slot = load.sequences <= slots
-            && self.slots.limit().is_none_or(|most| within(own.sequences, most));
-        has_slot && tokens.all(|most| load.tokens <= most && within(own.tokens, most))
+    /// The strictest inter-token objective in flight, leaving out the requests `without`.
+    fn objective(&self, without: &[InFlightId]) -> Seconds {
+        let jobs = without.iter().map(|&id| self.engine.in_flight[id].job).filter(Job::decodes);
+        let remains = |&&(objective, count): &&(Seconds, u32)| {
+            jobs.clone().filter(|job| job.inter_token == objective).count() < count as usize
+        };
+        self.objectives.iter().filter(remains).map(|entry| entry.0).fold(f64::INFINITY, f64::min)
+    }
+
+    fn target_step(&self, objective: Seconds) -> Seconds {
+        match objective.is_finite() {
+            true => self.budget.target_step(objective, self.engine.step_time(Load::default())),
+            false => objective,
+        }
+    }
+
+    /// The part of the time that decoding `load` leaves for this gateway's prefill.
+    fn earning(&self, target_step: Seconds, load: Load) -> f64 {
+        let slack = (1.0 - self.engine.step_time(load) / target_step).max(0.0);
+        let peers = &self.engine.peers;
+        let unused =
+            if peers.are_saturated { 0.0 } else { slack - self.engine.model.time(peers.prefill) };
+        unused.max(slack * peers.prefill_share)
+    }
+
+    /// Requests in flight per busy slot. A freed slot is filled without a gap only if its next
+    /// request is already on its way, which takes the delay and about two steps.
+    fn pipelining(&self) -> f64 {
+        let on_the_way = 2.0 + self.engine.first_tokens.delay() / self.step_time();
+        1.0 + on_the_way / self.reply_steps.or(f64::INFINITY)
     }
 
     fn kv_limit(&self) -> Option<f64> {
-        self.kv_tokens.map(|tokens| tokens * KV_FILL)
+        let probed = self.context.limit().map(|_| self.context.allowed(self.engine.now()));
+        self.kv_tokens.map(|tokens| tokens * TUNING.kv_fill).or(probed)
     }
 
-    /// Whether work is waiting inside the engine, by its own account or by a missing first token.
-    fn is_queueing(&self) -> bool {
-        self.updated < self.queueing_until || self.overdue().is_some()
-    }
-
-    fn overdue(&self) -> Option<&Flight> {
-        let flight = &self.engine.flights[*self.engine.pending.front()?];
-        let grace = (flight.due - flight.sent) / 2.0 + 0.05;
-        (flight.job.streamed && self.updated > flight.due + grace).then_some(flight)
-    }
-
-    /// A slow prefill holds up every stream. If the others keep stepping for longer than any
-    /// prefill could last, the request is in the engine's queue: a limit has been found.
-    fn look_for_stuck(&mut self) {
-        let Some(&flight) = self.overdue().filter(|flight| Some(flight.sent) > self.stuck) else {
-            return;
-        };
-        let done = self.engine.totals - flight.mark;
-        if done.steps > 6.0 + (done.fresh + flight.job.fresh + flight.job.cached) / SMALLEST_CHUNK {
-            self.stuck = Some(self.updated);
-            self.hit_limit(flight.load, self.engine.all_decoding());
+    /// The engine queues with so many sequences `running`. If it has run more than that before,
+    /// and never many more tokens than now, the cause is its KV cache and not its slots.
+    fn found_limit(&mut self, running: f64) {
+        let (now, tokens) = (self.engine.now(), self.engine.started_commitment());
+        let is_kv = self.kv_tokens.is_none()
+            && running < self.slots.proven() * (1.0 - TUNING.probe_size)
+            && tokens > self.context.proven() * TUNING.kv_nearly_full;
+        match is_kv {
+            true => self.context.queued(now, tokens),
+            false => self.slots.queued(now, running),
         }
     }
 
-    /// The engine ran `running` and would not take `tried`. Blames whichever limit `tried` went
-    /// past; if neither, the engine holds less than it used to.
-    fn hit_limit(&mut self, tried: Load, running: Load) {
-        let now = self.updated;
-        let past_slots = tried.sequences > self.slots.proven();
-        let past_context = tried.tokens > self.context.proven();
-        if past_slots {
-            self.slots.hit(now, self.slots.proven().max(running.sequences));
-        }
-        if past_context && self.kv_tokens.is_none() {
-            self.context.hit(now, self.context.proven().max(running.tokens));
-        } else if !past_slots {
-            self.slots.hit(now, running.sequences);
-        }
+    fn proof_wait(&self) -> Seconds {
+        let newest = self.engine.unstarted().next_back();
+        let is_proof_near = self.has_metrics() || newest.is_some_and(|it| it.job.shows_start());
+        TUNING.proof_wait[usize::from(!is_proof_near)]
     }
 
-    pub fn send(&mut self, job: Job) -> FlightId {
-        self.credit -= self.prefill_time(&job);
-        self.sent = [self.sent[0] + job.fresh, self.sent[1] + job.cached];
-        self.last_sent = self.updated;
+    pub fn send(&mut self, job: Job) -> InFlightId {
+        self.budget.credit -= self.prefill_time(&job);
+        self.recent_prefill = self.recent_prefill + job.prefill();
+        self.reply_steps.add((job.output / job.sequences).max(1.0));
+        self.last_sent = self.engine.now();
+        if job.decodes() {
+            match self.objectives.iter_mut().find(|entry| entry.0 == job.inter_token) {
+                Some(entry) => entry.1 += 1,
+                None => self.objectives.push((job.inter_token, 1)),
+            }
+        }
         self.engine.send(job)
     }
 
-    /// The engine never got the request; call before removing it.
-    pub fn refund(&mut self, id: FlightId) {
-        self.credit += self.prefill_time(&self.engine.flights[id].job);
-    }
-
-    /// A stream has delivered `tokens` more.
-    pub fn heard(&mut self, id: FlightId, tokens: f64) {
-        let Flight { sent, job, .. } = self.engine.flights[id];
-        if job.streamed {
-            self.engine.heard(id, tokens, Some(sent) <= self.stuck);
-            self.slots.prove(self.engine.streams_running());
-            self.context.prove(self.engine.all_decoding().tokens);
+    /// Takes a request off the backend. Prefill that the engine never `ran` costs nothing.
+    pub fn remove(&mut self, id: InFlightId, ran: bool) {
+        let job = self.engine.in_flight[id].job;
+        self.objectives.retain_mut(|(objective, count)| {
+            *count -= u32::from(job.decodes() && *objective == job.inter_token);
+            *count > 0
+        });
+        let spared = self.engine.remove(id, ran);
+        self.budget.credit += self.engine.model.time(spared);
+        self.recent_prefill = self.recent_prefill - spared.min(self.recent_prefill);
+        if self.is_idle() {
+            self.budget.credit = f64::INFINITY;
         }
-    }
-
-    /// Learns from a complete reply of `output` tokens, and its mean gap if that was seen.
-    pub fn completed(&mut self, brief: &Brief, id: FlightId, output: f64, gap: Option<Seconds>) {
-        let flight = self.engine.flights[id];
-        let steps = output / flight.job.sequences - 1.0;
-        let mut gap = gap;
-        if !flight.job.streamed {
-            self.engine.learn_from_reply(id, output);
-            gap = (steps >= 4.0).then(|| (self.updated - flight.due) / steps);
-        }
-        if flight.load.sequences <= 2.0 && self.engine.flights.len() <= 2 && self.is_trained() {
-            self.unloaded_step.add(self.lone_step(brief));
-        }
-        let missed = gap.map(|gap| gap > self.objective(brief));
-        if !flight.job.streamed && missed != Some(true) {
-            self.slots.prove(flight.load.sequences);
-            self.context.prove(flight.load.tokens);
-        }
-        if let Some(missed) = missed {
-            self.aim.learn(self.updated, flight.sent, missed);
-        }
-    }
-
-    pub fn remove(&mut self, id: FlightId) {
-        self.engine.remove(id);
-    }
-
-    /// The engine refused a request as overloaded; call before removing it.
-    pub fn overloaded(&mut self, id: FlightId) {
-        let taken = self.engine.flights[id].load.sequences - 1.0;
-        let most = self.slots.limit().map_or(taken, |limit| limit.min(taken));
-        self.slots.hit(self.updated, most.min(self.engine.load().sequences - 1.0).max(1.0));
-    }
-
-    /// Metrics can only close the gate or prove room, so a frozen page cannot flood the engine.
-    pub fn report(&mut self, report: EngineReport) {
-        let previous = std::mem::replace(&mut self.last_report, report);
-        let load = self.engine.load();
-        if report == previous && load.sequences > 0.0 {
-            return;
-        }
-        self.slots.prove(report.running.unwrap_or(0.0).min(load.sequences));
-        let measured =
-            report.kv_usage.filter(|&usage| usage > 0.3).map(|usage| load.tokens / usage);
-        self.kv_tokens = match (measured, report.kv_tokens) {
-            (Some(measured), _) => {
-                Some(self.kv_tokens.map_or(measured, |old| 0.7 * old + 0.3 * measured))
-            }
-            (None, stated) => self.kv_tokens.into_iter().chain(stated).reduce(f64::max),
-        };
-        // What was sent within the last step or so is waiting as a matter of course, as are a
-        // few of the other gateways' requests.
-        let expected =
-            self.engine.pending.iter().filter(|&&id| self.engine.flights[id].due > self.updated);
-        let theirs = (load.sequences - self.engine.own_load().sequences).max(0.0).sqrt();
-        let excess = |report: EngineReport| report.waiting.unwrap_or(0.0);
-        if excess(report) > expected.count() as f64 + theirs && excess(previous) > 0.0 {
-            self.queueing_until = self.updated + REPORT_LIFE;
-            let running = report.running.unwrap_or(0.0).clamp(1.0, load.sequences.max(1.0));
-            if report.kv_usage.is_none_or(|usage| usage < 0.8) {
-                self.slots.hit(self.updated, running);
-                self.queueing_until = f64::NEG_INFINITY;
-            }
-        } else {
-            self.queueing_until = f64::NEG_INFINITY;
-        }
-    }
-
-    pub fn is_trained(&self) -> bool {
-        self.engine.model.is_trained()
-    }
-
-    pub fn is_settled(&self) -> bool {
-        self.engine.model.is_settled()
-    }
-
-    pub fn prefill_time(&self, job: &Job) -> Seconds {
-        self.engine.model.time(job.prefill())
-    }
-
-    pub fn first_token_time(&self, job: &Job) -> Seconds {
-        self.engine.first_token_time(job)
-    }
-
-    pub fn best_first_token_time(&self, job: &Job) -> Seconds {
-        self.engine.best_first_token_time(job)
-    }
-
-    /// The time of a step with what is in flight.
-    pub fn step_time(&self) -> Seconds {
-        self.engine.step_time(self.engine.load())
-    }
-
-    /// How long a new request would take over its first few tokens, its own prefill aside.
-    pub fn delay(&self) -> Seconds {
-        self.engine.backlog + 8.0 * self.step_time()
-    }
-
-    /// Tokens that the engine can keep cached beside what is running, if it has said.
-    pub fn cache_tokens(&self) -> Option<f64> {
-        let stated = self.last_report.kv_tokens.or(self.kv_tokens)?;
-        Some((stated - self.engine.load().tokens).max(stated / 8.0))
-    }
-
-    /// How many typical requests it runs at once when full, and how many it ends a second.
-    /// A fixed `cap` takes the place of the objective.
-    pub fn capacity(&self, brief: &Brief, cap: Option<u32>) -> (f64, f64) {
-        let job = brief.typical;
-        let steps = job.output.max(1.0);
-        let base = self.engine.model.time(Work::step(0.0, 0.0));
-        let decode =
-            self.engine.step_time(Load { sequences: 1.0, tokens: job.commitment() }) - base;
-        let each = decode + self.prefill_time(&job) / steps;
-        let wanted = cap.map_or(((self.target_step(brief) - base) / each).max(1.0), f64::from);
-        let tokens = self.context.limit().into_iter().chain(self.kv_limit());
-        let limits =
-            tokens.map(|tokens| tokens / job.commitment().max(1.0)).chain(self.slots.limit());
-        let running = limits.fold(wanted, |most, limit| most.min(limit.max(1.0)));
-        (running, running / (steps * (base + running * each)))
     }
 }

@@ -1,33 +1,22 @@
 //! What an engine's steps cost, learned from timings.
 //!
 //! Any stretch of an engine's time is the sum of five parts: a base per step, prefill per new
-//! token, prefill per token that we believe cached, and per step a cost for each sequence and
-//! for each token of context. A Kalman filter tracks the logarithms of the five prices. That
-//! keeps them positive and makes it as quick on a CPU as on a B200. Most of the drift it allows
-//! is common to all five, so a change of speed is followed within a second or so, while their
-//! proportions, which steady traffic reveals little of, are kept.
+//! token, prefill per token that we believe cached, and per step a cost for each sequence and for
+//! each token of context. Real engines are not linear, so the prices hold only near the present
+//! load, and keep moving with it. An iterated extended Kalman filter tracks their logarithms, which
+//! keeps them positive and makes it as quick to learn a CPU as a B200.
 
 use std::array::from_fn;
-use std::ops::Sub;
+use std::ops::{Add, Mul, Sub};
 
+use super::job::Load;
+use super::tuning::TUNING;
 use crate::Seconds;
 
+/// In standard deviations.
+const OUTLIER: f64 = 3.0;
 const PARTS: usize = 5;
 type Vector = [f64; PARTS];
-
-/// Round figures for a mid-sized model on a mid-range GPU. They only pace the first requests.
-const FIRST_GUESS: Vector = [2e-2, 1e-4, 2e-5, 1e-4, 2e-7];
-/// Variances of the log prices: at the start, and added per second.
-const COMMON_DOUBT: f64 = 4.0;
-const OWN_DOUBT: f64 = 1.5;
-const COMMON_DRIFT: f64 = 4e-3;
-const OWN_DRIFT: f64 = 2e-4;
-/// The part of an outsized miss that is added to the common doubt.
-const JOLT: f64 = 0.05;
-/// The variance of the log of one ordinary measurement.
-const NOISE: f64 = 0.01;
-/// The first timings cannot tell the prices apart. That takes this long with at least one a second.
-const SETTLING: Seconds = 10.0;
 
 /// An amount of engine work, in the five units that have a price.
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,26 +33,46 @@ impl Work {
         Self { fresh, cached, ..Self::default() }
     }
 
-    pub fn step(sequences: f64, context: f64) -> Self {
-        Self { steps: 1.0, sequence_steps: sequences, context_steps: context, ..Self::default() }
+    /// So many decoding steps with this load.
+    pub fn steps(steps: f64, load: Load) -> Self {
+        Self::from_parts([1.0, 0.0, 0.0, load.sequences, load.tokens]) * steps
+    }
+
+    /// The smaller of each part.
+    pub fn min(self, other: Self) -> Self {
+        Self::from_parts(from_fn(|i| self.parts()[i].min(other.parts()[i])))
     }
 
     fn parts(self) -> Vector {
         [self.steps, self.fresh, self.cached, self.sequence_steps, self.context_steps]
+    }
+
+    fn from_parts([steps, fresh, cached, sequence_steps, context_steps]: Vector) -> Self {
+        Self { steps, fresh, cached, sequence_steps, context_steps }
+    }
+}
+
+impl Add for Work {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self::from_parts(from_fn(|i| self.parts()[i] + other.parts()[i]))
     }
 }
 
 impl Sub for Work {
     type Output = Self;
 
-    fn sub(self, earlier: Self) -> Self {
-        Self {
-            steps: self.steps - earlier.steps,
-            fresh: self.fresh - earlier.fresh,
-            cached: self.cached - earlier.cached,
-            sequence_steps: self.sequence_steps - earlier.sequence_steps,
-            context_steps: self.context_steps - earlier.context_steps,
-        }
+    fn sub(self, other: Self) -> Self {
+        self + other * -1.0
+    }
+}
+
+impl Mul<f64> for Work {
+    type Output = Self;
+
+    fn mul(self, factor: f64) -> Self {
+        Self::from_parts(self.parts().map(|part| part * factor))
     }
 }
 
@@ -72,7 +81,10 @@ pub struct CostModel {
     prices: Vector,
     covariance: [Vector; PARTS],
     updated: Option<Seconds>,
+    /// For how long it has had timings.
     studied: Seconds,
+    /// When the present run of outliers began.
+    first_outlier: Option<Seconds>,
 }
 
 fn dot(a: Vector, b: Vector) -> f64 {
@@ -81,9 +93,15 @@ fn dot(a: Vector, b: Vector) -> f64 {
 
 impl Default for CostModel {
     fn default() -> Self {
-        let covariance =
-            from_fn(|i| from_fn(|j| COMMON_DOUBT + if i == j { OWN_DOUBT } else { 0.0 }));
-        Self { prices: FIRST_GUESS, covariance, updated: None, studied: 0.0 }
+        let [common, own] = TUNING.first_variance;
+        let covariance = from_fn(|i| from_fn(|j| common + if i == j { own } else { 0.0 }));
+        Self {
+            prices: TUNING.first_prices,
+            covariance,
+            updated: None,
+            studied: 0.0,
+            first_outlier: None,
+        }
     }
 }
 
@@ -93,23 +111,32 @@ impl CostModel {
     }
 
     pub fn is_settled(&self) -> bool {
-        self.studied >= SETTLING
+        self.studied >= TUNING.settling
+    }
+
+    /// The fresh prompt tokens that would take as long as this prefill.
+    pub fn fresh_equivalent(&self, prefill: Work) -> f64 {
+        self.time(prefill) / self.time(Work::prefill(1.0, 0.0))
     }
 
     pub fn time(&self, work: Work) -> Seconds {
         dot(self.prices, work.parts())
     }
 
-    /// Learns that `work` took `took`. A `weight` under 1 checkpoints a less reliable measurement.
-    pub fn learn(&mut self, now: Seconds, work: Work, took: Seconds, weight: f64) {
+    /// Learns that `work` took `took`. `error` is the relative error of this timing, beyond the
+    /// usual.
+    pub fn learn(&mut self, now: Seconds, work: Work, took: Seconds, error: f64) {
         let parts = work.parts().map(|part| part.max(0.0));
-        if !(took > 0.0 && weight > 0.0 && dot(self.prices, parts) > 0.0) {
+        let interval = self.updated.map_or(f64::INFINITY, |updated| now - updated);
+        if !(took > 0.0 && interval >= TUNING.timing_interval && dot(self.prices, parts) > 0.0) {
             return;
         }
+        // Few steps say little, since the wait for the step before is much of their time.
+        let weight =
+            (work.steps / 8.0).clamp(0.2, 1.0) * (interval / TUNING.timing_window[0]).min(1.0);
+        let noise = (TUNING.timing_noise + error * error) / weight;
         self.drift(now);
-        // A miss of over three deviations is more likely a change of speed than of proportions.
-        let miss = (took / dot(self.prices, parts)).ln().powi(2) - 9.0 * NOISE / weight;
-        self.covariance.iter_mut().flatten().for_each(|cell| *cell += JOLT * miss.clamp(0.0, 1.0));
+        self.watch_for_change(now, took, (took / dot(self.prices, parts)).ln(), noise);
         // Linearised afresh a few times, since a first guess may be out by a factor of 100.
         let (mut shift, mut gain, mut spread) = ([0.0; PARTS], [0.0; PARTS], [0.0; PARTS]);
         for _ in 0..3 {
@@ -118,16 +145,29 @@ impl CostModel {
             let shares: Vector = from_fn(|i| prices[i] * parts[i] / predicted);
             spread = self.covariance.map(|row| dot(row, shares));
             let surprise = (took / predicted).ln() + dot(shares, shift);
-            let expected = dot(shares, spread) + NOISE / weight;
-            // Beyond three deviations it is more likely a hiccup than news, so it counts less.
-            let variance = expected.max(surprise.abs() * expected.sqrt() / 3.0);
+            let expected = dot(shares, spread) + noise;
+            // An outlier moves the prices no further than a timing at the edge of the ordinary.
+            let variance = expected.max(surprise.abs() * expected.sqrt() / OUTLIER);
             gain = spread.map(|spread| spread / variance);
             shift = gain.map(|gain| gain * surprise);
         }
         for i in 0..PARTS {
             let price = self.prices[i] * shift[i].exp();
-            self.prices[i] = price.clamp(FIRST_GUESS[i] * 1e-6, FIRST_GUESS[i] * 1e4);
+            self.prices[i] =
+                price.clamp(TUNING.first_prices[i] * 1e-6, TUNING.first_prices[i] * 1e4);
             self.covariance[i] = from_fn(|j| self.covariance[i][j] - gain[i] * spread[j]);
+        }
+    }
+
+    /// One timing that is far out is a hiccup. Two that do not overlap, with no ordinary one in
+    /// between, are a change of speed, and the filter is loosened to follow it.
+    fn watch_for_change(&mut self, now: Seconds, took: Seconds, log_error: f64, noise: f64) {
+        let excess = log_error.powi(2) - OUTLIER.powi(2) * noise;
+        if excess <= 0.0 {
+            self.first_outlier = None;
+        } else if *self.first_outlier.get_or_insert(now) <= now - took {
+            let loosening = TUNING.jolt * excess.min(1.0);
+            self.covariance.iter_mut().flatten().for_each(|cell| *cell += loosening);
         }
     }
 
@@ -136,11 +176,11 @@ impl CostModel {
         self.updated = Some(now);
         self.studied += elapsed.min(1.0);
         for (i, row) in self.covariance.iter_mut().enumerate() {
-            // A price that traffic never reveals must not gather doubt without end.
-            if row[i] < OWN_DOUBT {
-                row[i] += OWN_DRIFT * elapsed;
+            // A price that traffic never reveals must not gather variance without end.
+            if row[i] < TUNING.first_variance[1] {
+                row[i] += TUNING.drift[1] * elapsed;
             }
-            row.iter_mut().for_each(|cell| *cell += COMMON_DRIFT * elapsed);
+            row.iter_mut().for_each(|cell| *cell += TUNING.drift[0] * elapsed);
         }
     }
 }
@@ -168,7 +208,7 @@ mod tests {
         };
         for _ in 0..timings {
             let (work, time, noise) = sample();
-            model.learn(model.updated.unwrap_or(0.0) + time, work, time * noise, 1.0);
+            model.learn(model.updated.unwrap_or(0.0) + time, work, time * noise, 0.0);
         }
         let errors =
             (0..100).map(|_| sample()).map(|(work, time, _)| model.time(work) / time - 1.0);

@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 use super::drain_rate::DrainRate;
 use super::retries::RetrySchedule;
 use crate::heap::Heap;
+use crate::registry::TenantId;
 use crate::request::QueueEntry;
 use crate::tickets::TicketSet;
 use crate::{KeyId, Seconds, Ticket};
@@ -43,6 +44,7 @@ pub(crate) struct ClassQueue {
 
 #[derive(Default)]
 struct Flow {
+    tenant: Option<TenantId>,
     weight: f64,
     counter: f64,
     open: bool,
@@ -82,8 +84,12 @@ fn footprint(entry: &QueueEntry) -> f64 {
 }
 
 impl ClassQueue {
-    pub fn new(min_share: f64) -> Self {
-        Self { min_share, ..Self::default() }
+    /// Follows a reload, during which nothing waits. Counters and reservations stay.
+    pub fn reconfigure(&mut self, min_share: f64) {
+        self.min_share = min_share;
+        self.owed = if min_share > 0.0 { self.owed } else { 0.0 };
+        self.other_key_queues.clear();
+        self.flows.iter_mut().for_each(|flow| flow.first_key = None);
     }
 
     pub fn next(&self) -> Option<Ticket> {
@@ -183,7 +189,8 @@ impl ClassQueue {
     }
 
     fn flow(&self, entry: &QueueEntry) -> Option<&Flow> {
-        self.flow_of.get(entry.tenant.slot())?.map(|at| &self.flows[at as usize])
+        let flow = self.flow_of.get(entry.tenant.slot())?.map(|at| &self.flows[at as usize]);
+        flow.filter(|flow| flow.tenant == Some(entry.tenant))
     }
 
     fn flow_index(&mut self, entry: &QueueEntry) -> usize {
@@ -191,14 +198,18 @@ impl ClassQueue {
         if slot >= self.flow_of.len() {
             self.flow_of.resize(slot + 1, None);
         }
-        *self.flow_of[slot].get_or_insert_with(|| {
-            self.flows.push(Flow {
-                weight: entry.weight,
-                first_key: Some(entry.key),
-                ..Flow::default()
-            });
+        let at = *self.flow_of[slot].get_or_insert_with(|| {
+            self.flows.push(Flow::default());
             self.flows.len() as u32 - 1
-        }) as usize
+        }) as usize;
+        let flow = &mut self.flows[at];
+        if flow.tenant != Some(entry.tenant) {
+            // The flow is new, or a reload has given a removed tenant's slot to this one.
+            *flow = Flow { tenant: Some(entry.tenant), ..Flow::default() };
+        }
+        flow.weight = entry.weight;
+        flow.first_key.get_or_insert(entry.key);
+        at
     }
 
     /// The flow's list of waiters for the entry's key, unless that is its first key.

@@ -32,6 +32,12 @@ impl DrainRate {
         self.work += work;
     }
 
+    /// Leaves the time between `from` and `to` out of the measurement.
+    pub fn skip(&mut self, from: Seconds, to: Seconds) {
+        self.advance(from.max(self.updated));
+        self.updated = to;
+    }
+
     /// Work per second. It starts at `capacity` and moves to the measured rate.
     pub fn rate(&self, now: Seconds, capacity: f64) -> f64 {
         let (work, time) = self.faded(now);

@@ -17,8 +17,15 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub fn new(classes: &[Class]) -> Self {
-        Self { classes: classes.iter().map(|class| ClassQueue::new(class.min_share)).collect() }
+    /// Follows a reload, during which nothing waits. `old_index` says where a class was before it.
+    pub fn reconfigure(&mut self, classes: &[Class], old_index: impl Fn(&Class) -> Option<usize>) {
+        let mut old = std::mem::take(&mut self.classes);
+        for class in classes {
+            let kept = old_index(class).and_then(|at| old.get_mut(at)).map(std::mem::take);
+            let mut queue = kept.unwrap_or_default();
+            queue.reconfigure(class.min_share);
+            self.classes.push(queue);
+        }
     }
 
     /// The requests and bytes that wait.

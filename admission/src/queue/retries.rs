@@ -37,7 +37,7 @@ impl RetrySchedule {
         }
         let earliest = now + first;
         let (own, others_weight) = match self.live.contains(flow) {
-            true => (self.flows[flow].0.max(earliest), self.live_weight - weight),
+            true => (self.flows[flow].0.max(earliest), self.live_weight - self.flows[flow].1),
             false => (earliest, self.live_weight),
         };
         let in_turn = self.booked_until.max(earliest);

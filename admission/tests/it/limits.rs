@@ -16,7 +16,10 @@ fn tokens_are_reserved_then_charged_as_they_stream_then_settled() {
     assert_eq!(rig.tokens_left(0, 0), 450.0);
     rig.admission.progress(0.0, ticket, 700);
     assert_eq!(rig.tokens_left(0, 0), -200.0);
-    assert_eq!(rig.refused(ASK), Refusal { reason: Reason::RateTokens, retry_after: 22.0 });
+    assert_eq!(
+        rig.refused(ASK),
+        Refusal { reason: Reason::RateTokens, retry_after: 22.0, bottleneck: None }
+    );
     rig.finish(ticket, Ask { prompt: 90, output: 710, ..ASK }.served());
     assert_eq!(rig.tokens_left(0, 0), -200.0);
 }
@@ -25,7 +28,10 @@ fn tokens_are_reserved_then_charged_as_they_stream_then_settled() {
 fn key_and_tenant_pay_together_or_not_at_all() {
     let mut rig = Rig::new(&limited("tokens_per_minute: 600", "requests_per_minute: 1"));
     rig.run(Ask { key: 1, ..ASK });
-    assert_eq!(rig.refused(ASK), Refusal { reason: Reason::RateRequests, retry_after: 60.0 });
+    assert_eq!(
+        rig.refused(ASK),
+        Refusal { reason: Reason::RateRequests, retry_after: 60.0, bottleneck: None }
+    );
     assert_eq!(rig.tokens_left(0, 0), 600.0);
 }
 

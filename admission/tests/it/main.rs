@@ -1,7 +1,9 @@
 //! Admission in virtual time.
 
+mod engine;
 mod fairness;
 mod invariants;
 mod limits;
+mod pacing;
 mod queueing;
 mod rig;

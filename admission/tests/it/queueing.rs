@@ -130,3 +130,15 @@ fn waiters_held_by_their_own_cap_take_at_most_half_the_queue() {
     assert_eq!(rig.refused(ASK).reason, Reason::Concurrency);
     rig.wait(Ask { tenant: 1, class: "batch", ..ASK });
 }
+
+#[test]
+fn a_reload_keeps_who_has_had_how_much() {
+    let mut rig = Rig::new(&one_slot(""));
+    let heavy = Ask { prompt: 100_000, ..ASK };
+    let running = rig.run(heavy);
+    rig.wait(ASK);
+    let light = rig.wait(Ask { tenant: 1, ..ASK });
+    rig.reload(&one_slot("max_queue: 50"));
+    rig.finish(running, heavy.served());
+    assert!(matches!(rig.events()[..], [Event::Run(grant)] if grant.ticket == light));
+}

@@ -29,10 +29,27 @@ pub struct Ask {
     pub prompt: u64,
     pub output: u64,
     pub bytes: u64,
+    pub reply: Reply,
 }
 
-pub const ASK: Ask =
-    Ask { tenant: 0, key: 0, pool: 0, class: "standard", prompt: 10, output: 10, bytes: 100 };
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reply {
+    Streamed,
+    /// A stream that shows nothing until its end.
+    Silent,
+    Whole,
+}
+
+pub const ASK: Ask = Ask {
+    tenant: 0,
+    key: 0,
+    pool: 0,
+    class: "standard",
+    prompt: 10,
+    output: 10,
+    bytes: 100,
+    reply: Reply::Streamed,
+};
 
 impl Ask {
     pub fn served(&self) -> Ending {
@@ -79,7 +96,7 @@ impl Rig {
             },
             prefix: Prefix::default(),
             bytes: ask.bytes,
-            streamed: true,
+            streamed: ask.reply != Reply::Whole,
             max_wait: None,
             is_retry: false,
             payment: Payment::Local,

@@ -12,8 +12,9 @@ use crate::score::{Outcome, Record, Sample};
 use crate::stable_hash;
 use crate::traffic::Planned;
 
-/// How often the gateway reads a server's metrics.
-const SCRAPE_INTERVAL: Seconds = 0.5;
+/// The gateway reads a server's metrics every so many ticks, and at each while admission asks.
+const SCRAPE_TICK: Seconds = 0.025;
+const SCRAPE_TICKS: u64 = 20;
 /// How often it publishes its summary to other gateways.
 const PUBLISH_INTERVAL: Seconds = 0.25;
 /// After the last arrival a run waits this long for replies, and `DRAIN_PER_TOKEN` more for each
@@ -28,8 +29,8 @@ enum Event {
     Retry(usize),
     /// This server has something due.
     Wake(usize),
-    /// This gateway reads its backends' metrics.
-    Scrape(usize),
+    /// This gateway may read its backends' metrics, at this tick.
+    Scrape(usize, u64),
     /// This gateway publishes its summary and reads the others'.
     Publish(usize),
     Slowdown(f64),
@@ -74,7 +75,7 @@ impl<'a> Simulation<'a> {
         let (mut gateways, mut events) = (gateways.collect::<Vec<_>>(), EventQueue::default());
         for (at, gateway) in gateways.iter_mut().enumerate() {
             gateway.set_servers(0.0, &(0..setup.servers.len()).collect::<Vec<_>>());
-            events.push(0.0, Event::Scrape(at));
+            events.push(0.0, Event::Scrape(at, 0));
             if setup.gateways > 1 {
                 events
                     .push(PUBLISH_INTERVAL * at as f64 / setup.gateways as f64, Event::Publish(at));
@@ -163,9 +164,12 @@ impl<'a> Simulation<'a> {
         match self.events.pop() {
             Some(Event::Retry(request)) => self.attempt(request),
             Some(Event::Wake(server)) => self.wake(server),
-            Some(Event::Scrape(at)) => {
-                self.gateways[at].scrape(self.now, &self.servers);
-                self.events.push(self.now + SCRAPE_INTERVAL, Event::Scrape(at));
+            Some(Event::Scrape(at, tick)) => {
+                let gateway = &mut self.gateways[at];
+                if tick % SCRAPE_TICKS == 0 || gateway.admission.wants_reports(gateway.pool) {
+                    gateway.scrape(self.now, &self.servers);
+                }
+                self.events.push(self.now + SCRAPE_TICK, Event::Scrape(at, tick + 1));
             }
             Some(Event::Publish(at)) => {
                 let admission = &mut self.gateways[at].admission;
@@ -221,7 +225,7 @@ impl<'a> Simulation<'a> {
         let gateway = &mut self.gateways[at];
         match verdict {
             Verdict::Wait(ticket) => _ = gateway.waiting.insert(ticket, request),
-            Verdict::Refuse(Refusal { reason, retry_after }) => {
+            Verdict::Refuse(Refusal { reason, retry_after, .. }) => {
                 self.refused(request, reason.code(), Some(retry_after))
             }
             Verdict::Run(grant) => {

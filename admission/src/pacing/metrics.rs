@@ -1,0 +1,76 @@
+//! What the pacer learns from an engine's own metrics.
+
+use super::Pacer;
+use super::tuning::TUNING;
+
+/// What an engine's `/metrics` says.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct EngineReport {
+    pub running: Option<f64>,
+    pub waiting: Option<f64>,
+    /// From 0 to 1.
+    pub kv_usage: Option<f64>,
+    pub kv_tokens: Option<f64>,
+    /// Any sum of counters that moves while the engine works. It reveals a frozen page.
+    pub activity: f64,
+}
+
+impl Pacer {
+    pub fn report(&mut self, report: EngineReport) {
+        let (now, load) = (self.engine.now(), self.engine.load().sequences);
+        let is_frozen = report == std::mem::replace(&mut self.last_report, report) && load > 0.0;
+        self.kv_tokens = self.kv_tokens.or(report.kv_tokens);
+        let Some(waiting) = report.waiting.filter(|_| !is_frozen) else { return };
+        self.reported_at = now;
+        let running = report.running.unwrap_or((load - waiting).max(0.0));
+        // The page may cover other clients too, or only one of the engines behind the URL. Then
+        // only its proportions apply to our requests.
+        let running_part = if waiting > 0.0 { running / (running + waiting) } else { 1.0 };
+        self.measure_kv(report.kv_usage.unwrap_or(0.0), running_part);
+
+        while self.engine.started().sequences < running && self.is_oldest_past_due() {
+            self.start_oldest();
+        }
+        self.slots.prove(running.min(load));
+        if self.is_queueing(waiting) {
+            self.discard_queued_timings();
+            if report.kv_usage.is_none_or(|usage| usage < TUNING.kv_nearly_full) {
+                let ours = (load / self.pipelining() * running_part).round();
+                self.found_limit(ours.max(running.min(load)));
+            }
+        }
+    }
+
+    pub(super) fn has_metrics(&self) -> bool {
+        let is_recent = self.engine.now() < self.reported_at + TUNING.metrics_life;
+        is_recent && self.last_report.waiting.is_some()
+    }
+
+    /// Whether more are `waiting` than do so as a matter of course: our requests whose prefill is
+    /// not yet due, and a few of the other gateways'.
+    fn is_queueing(&self, waiting: f64) -> bool {
+        let engine = &self.engine;
+        let not_due = engine.unstarted().filter(|request| request.due > engine.now()).count();
+        let peers = (engine.load().sequences - engine.own_load().sequences).max(0.0).sqrt();
+        let is_ours_late = engine.unstarted.is_empty() || self.is_oldest_past_due();
+        waiting > not_due as f64 + peers && is_ours_late
+    }
+
+    /// Whether the oldest unstarted request should be decoding by now. One that does not decode
+    /// holds no slot for long, and shows its start by ending.
+    fn is_oldest_past_due(&self) -> bool {
+        let oldest = self.engine.unstarted().next();
+        oldest.is_some_and(|request| request.job.decodes() && request.due <= self.engine.now())
+    }
+
+    /// Measures the KV cache in the tokens that we count. Shared prefixes make that more than its
+    /// stated size, and other clients less.
+    fn measure_kv(&mut self, usage: f64, running_part: f64) {
+        let tokens = self.engine.started().tokens * running_part;
+        let believed_usage = self.kv_tokens.map_or(0.0, |size| tokens / size);
+        if usage.max(believed_usage) > TUNING.kv_measurable && usage > 0.0 && tokens > 0.0 {
+            let measured = tokens / usage;
+            self.kv_tokens = Some(self.kv_tokens.map_or(measured, |old| old.midpoint(measured)));
+        }
+    }
+}
