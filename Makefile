@@ -4,7 +4,7 @@ JS := .rigs/js/node_modules/.bin
 RELEASE = anteroom-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(shell rustc --print host-tuple)
 
 .PHONY: demo test e2e lint audit fuzz soak release dist bench bench-peers bench-replicas bench-webhook goodput \
-	matrix autoscaling generate build-tools
+	matrix priority autoscaling generate build-tools
 
 demo: build-tools
 	cargo run --locked -- demo
@@ -86,6 +86,11 @@ goodput: build-tools
 matrix: build-tools
 	cargo run --locked --release -- simulate $(addprefix --engine ,$(ENGINES)) --matrix $(SHAPES) \
 		$(addprefix --seeds ,$(SEEDS)) $(if $(CELLS),--cells)
+
+# ENGINES and SEEDS are as for matrix. CACHE=1 gives the engines a prefix cache.
+priority: build-tools
+	cargo run --locked --release -- simulate $(addprefix --engine ,$(ENGINES)) --priority \
+		$(addprefix --seeds ,$(SEEDS)) $(if $(CACHE),,--no-prefix-cache)
 
 autoscaling: build-tools
 	cargo run --locked --release -- simulate $(addprefix --trace ,$(TRACES)) --autoscale --plot target/autoscaling.svg

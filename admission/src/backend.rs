@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::pacing::{Bottleneck, Gate, InFlightId, Job, Pacer, PeerLoad};
 use crate::prefix::PrefixIndex;
+use crate::priority::Occupancy;
 use crate::tickets::TicketSet;
 use crate::{Prefix, Seconds};
 
@@ -34,6 +35,7 @@ pub struct Backend {
     pub(crate) running: TicketSet,
     pub(crate) pacer: Pacer,
     pub(crate) prefixes: PrefixIndex,
+    pub(crate) occupancy: Occupancy,
     /// After it has refused work, nothing is sent until then, or until a request ends.
     pub(crate) backoff_until: Option<Seconds>,
     /// Free slots under a fixed cap that is shared with other gateways, if known.
@@ -51,8 +53,16 @@ impl Backend {
 
     /// The prompt's tokens that this backend probably has in its prefix cache.
     pub(crate) fn cached_tokens(&self, prompt: f64, prefix: &Prefix) -> f64 {
-        let capacity = self.pacer.cache_tokens().unwrap_or(ASSUMED_CACHE_TOKENS);
-        (prompt * self.prefixes.held(prefix, capacity)).floor()
+        (prompt * self.prefixes.held(prefix, self.cache_tokens())).floor()
+    }
+
+    /// Whether what it cached when it had `written` so many tokens is probably still there.
+    pub(crate) fn still_caches(&self, written: f64) -> bool {
+        self.prefixes.written() - written < self.cache_tokens()
+    }
+
+    fn cache_tokens(&self) -> f64 {
+        self.pacer.cache_tokens().unwrap_or(ASSUMED_CACHE_TOKENS)
     }
 
     /// Whether `job` could start now, if the running requests `without` were taken off.

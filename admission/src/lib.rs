@@ -6,8 +6,10 @@
 //!
 //! What always holds between calls:
 //! - Every live [`Ticket`] is in exactly one queue or on exactly one backend.
-//! - A ticket ends once: in an [`Event::Refuse`], or in [`Admission::finish`].
-//! - If a pool has a waiter that its own caps allow to run, no backend would take it now.
+//! - A ticket ends once: in an [`Event::Refuse`], or in [`Admission::finish`]. One that has been
+//!   resumed has work to pay for, so even after a refusal it lives until `finish`.
+//! - If a pool has a waiter that its own caps allow to run, no backend would take it now, or it is
+//!   held so as to leave room for a higher class.
 
 mod account;
 mod average;
@@ -21,6 +23,7 @@ mod pacing;
 mod peers;
 mod pool;
 mod prefix;
+mod priority;
 mod queue;
 mod refusal;
 mod registry;
@@ -37,10 +40,12 @@ pub use histogram::Histogram;
 pub use pacing::{Bottleneck, EngineReport};
 pub use peers::{CapScope, PoolSummary, Sharing, Summary};
 pub use prefix::Prefix;
+pub use priority::PeerClass;
 pub use refusal::{Reason, Refusal};
 pub use registry::{BackendId, KeyId, PoolId};
 pub use request::{
-    Arrival, DryRun, Ending, Event, Grant, Payment, Settlement, Ticket, Usage, Verdict,
+    Arrival, DryRun, Ending, Event, Grant, Interruption, Payment, Settlement, Ticket, Usage,
+    Verdict,
 };
 pub use signals::{BackendSignals, ClassSignals, PoolSignals, Signals, Totals};
 

@@ -5,8 +5,9 @@ use foldhash::HashMap;
 
 use crate::average::Average;
 use crate::backend::Backend;
-use crate::estimate::{Estimate, Estimator};
+use crate::estimate::Estimator;
 use crate::pacing::{Bottleneck, Gate, Job, Pacer};
+use crate::priority::Role;
 use crate::queue::Queue;
 use crate::registry::{Registry, TenantId};
 use crate::request::Request;
@@ -28,8 +29,15 @@ pub struct Pool {
     pub(crate) traffic: Traffic,
     /// By class.
     pub(crate) objectives: Vec<Objectives>,
+    pub(crate) roles: Vec<Role>,
     pub(crate) totals: Vec<Totals>,
     pub(crate) running: u64,
+    /// Requests that were refused between two legs, and have yet to be finished.
+    pub(crate) refused: u64,
+    /// The backend that higher classes are kept off, so that a long prefill can start on it.
+    pub(crate) set_aside: Option<BackendId>,
+    /// When a long prefill last started.
+    pub(crate) last_long_prefill: Seconds,
     /// When a gate may open by itself, while something waits.
     pub(crate) wake_at: Option<Seconds>,
     /// Why the latest request that had to wait could not start.
@@ -43,14 +51,21 @@ pub struct Pool {
 /// This gateway's part of the pool.
 pub(crate) struct Share {
     pub work: f64,
-    /// Whether another gateway wants more than it gets.
+    /// Whether another gateway wants more than it gets, and whether that is for work which need
+    /// not yield to this gateway's.
+    pub peers_are_saturated: bool,
     pub is_contested: bool,
     pub portions: HashMap<TenantId, f64>,
 }
 
 impl Default for Share {
     fn default() -> Self {
-        Self { work: 1.0, is_contested: false, portions: HashMap::default() }
+        Self {
+            work: 1.0,
+            peers_are_saturated: false,
+            is_contested: false,
+            portions: HashMap::default(),
+        }
     }
 }
 
@@ -124,13 +139,17 @@ pub(crate) enum Placement {
 
 impl Pool {
     /// The request as this backend would see it.
-    pub(crate) fn job(&self, backend: &Backend, request: &Request) -> Job {
-        let Estimate { prompt, output, shape, .. } = request.estimate;
-        let cached = backend.cached_tokens(prompt, &request.prefix);
+    pub(crate) fn job(&self, id: BackendId, request: &Request) -> Job {
+        let ((prompt, output), backend) = (request.leg_tokens(), &self.backends[id]);
+        let cached = match request.legs.home {
+            Some((home, written)) if home == id && backend.still_caches(written) => prompt,
+            _ if request.parts > 1.0 => 0.0,
+            _ => backend.cached_tokens(request.estimate.prompt, &request.prefix),
+        };
         Job {
             fresh: prompt - cached,
             cached,
-            sequences: shape.sequences.max(1) as f64,
+            sequences: request.estimate.shape.sequences.max(1) as f64,
             output,
             streamed: request.streamed,
             inter_token: self.objectives[request.entry.class].inter_token.unwrap_or(f64::INFINITY),
@@ -161,6 +180,30 @@ impl Pool {
     /// Why the next waiter cannot start, if there is one.
     pub(crate) fn holding_back(&self) -> Option<Bottleneck> {
         self.queue.next().and(self.bottleneck)
+    }
+
+    /// The usable backends, less the one that has just failed this request if there is another.
+    pub(crate) fn eligible(
+        &self,
+        request: &Request,
+    ) -> impl Iterator<Item = (BackendId, &Backend)> {
+        let failed = request.legs.failed_on.filter(|_| self.usable().nth(1).is_some());
+        self.usable().filter(move |&(id, _)| Some(id) != failed)
+    }
+
+    /// The preemptible classes that this gateway runs on the backend beside a higher one, lowest
+    /// first.
+    pub(crate) fn classes_in_the_way(
+        &self,
+        now: Seconds,
+        id: BackendId,
+    ) -> impl Iterator<Item = usize> {
+        let occupancy = &self.backends[id].occupancy;
+        (0..self.roles.len()).rev().filter(move |&class| {
+            self.roles[class].is_preemptible
+                && occupancy.own_sequences(class) > 0.0
+                && occupancy.peak_above(now, class, 0.0).load.sequences > 0.0
+        })
     }
 
     pub(crate) fn is_cold(&self) -> bool {
@@ -205,8 +248,11 @@ impl Pool {
             wait: Seconds,
         }
         let (cap, ttft) = (self.own_cap(), self.objectives[request.entry.class].ttft);
-        let deadline = request.timeout_at.min(request.arrived + ttft.unwrap_or(f64::INFINITY));
-        let halftime = request.arrived.midpoint(deadline);
+        let since = request.waiting_since();
+        let deadline = request.timeout_at.min(since + ttft.unwrap_or(f64::INFINITY));
+        let halftime = since.midpoint(deadline);
+        let yields = self.roles[request.entry.class].yields;
+        let is_avoided = |id| !yields && self.is_avoided(now, id);
         let load = |choice: &Choice| match cap {
             Some(_) => {
                 (choice.backend.running.len() as f64 + choice.backend.pacer.peer_sequences(), 0.0)
@@ -215,24 +261,29 @@ impl Pool {
             None if choice.backend.pacer.is_idle() => (0.0, 0.0),
             None => (choice.backend.pacer.latency(), choice.backend.running.len() as f64),
         };
+        let rank = |choice: &Choice| (is_avoided(choice.id), load(choice));
         let (mut least, mut holder, mut soonest) = (None::<Choice>, None::<Choice>, None::<Gate>);
-        for (id, backend) in self.usable() {
-            let job = self.job(backend, request);
+        for (id, backend) in self.eligible(request) {
+            let job = self.job(id, request);
             let gate = match backend.gate(now, cap, &job, &[]) {
                 _ if forced => Gate::Open,
                 // Unproven room is no reason to refuse, so it may take only half of a request's time.
                 Gate::Closed(Bottleneck::Unproven, _) if now >= halftime => Gate::Open,
                 gate => gate,
             };
+            let hold = if forced { Gate::Open } else { self.hold(now, id, request, &job) };
+            let gate = if hold.wait() > gate.wait() { hold } else { gate };
             let wait = gate.wait();
             soonest = soonest.filter(|soonest| soonest.wait() <= wait).or(Some(gate));
             let choice = || Choice { id, backend, job, wait };
-            if wait == 0.0 && least.as_ref().is_none_or(|least| load(&choice()) < load(least)) {
+            if wait == 0.0 && least.as_ref().is_none_or(|least| rank(&choice()) < rank(least)) {
                 least = Some(choice());
             }
             let better = |other: &Choice| (job.cached, -wait) > (other.job.cached, -other.wait);
-            let may_wait =
-                wait.is_finite() && backend.backoff_until.is_none_or(|until| until <= now);
+            let may_wait = hold == Gate::Open
+                && !is_avoided(id)
+                && wait.is_finite()
+                && backend.backoff_until.is_none_or(|until| until <= now);
             if job.cached > 0.0 && may_wait && holder.as_ref().is_none_or(better) {
                 holder = Some(choice());
             }
@@ -255,9 +306,8 @@ impl Pool {
                 ..holder.job
             });
             let lost = holder.wait.max(pacer.latency() - least.backend.pacer.latency());
-            let in_time = ttft.is_none_or(|ttft| {
-                now + pacer.first_token_time(&holder.job) <= request.arrived + ttft
-            });
+            let in_time =
+                ttft.is_none_or(|ttft| now + pacer.first_token_time(&holder.job) <= since + ttft);
             let balanced = cap.is_none_or(|cap| {
                 holder.backend.running.len() <= least.backend.running.len() + cap as usize / 4
             });

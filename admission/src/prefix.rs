@@ -75,6 +75,11 @@ impl PrefixIndex {
         count.checked_sub(1).map_or(0.0, |last| f64::from(prefix.checkpoints[last].1))
     }
 
+    /// The tokens that the backend has computed for us so far.
+    pub fn written(&self) -> f64 {
+        self.written
+    }
+
     /// Notes that the backend holds this prompt, and computed `tokens` more to do so.
     pub fn touch(&mut self, prefix: &Prefix, tokens: f64) {
         self.written += tokens;

@@ -1,7 +1,8 @@
 //! What the driver says about a request, and what it hears back.
 
-use crate::estimate::Estimate;
+use crate::estimate::{Estimate, cost};
 use crate::pacing::{InFlightId, Job};
+use crate::priority::POLICY;
 use crate::registry::TenantId;
 use crate::{BackendId, KeyId, PoolId, Prefix, Reason, Refusal, Seconds, Shape};
 
@@ -24,7 +25,13 @@ pub struct Arrival<'a> {
     pub prefix: Prefix,
     /// The memory it holds while it waits.
     pub bytes: u64,
+    /// Whether the driver will report its progress.
     pub streamed: bool,
+    /// Its reply can be continued after the client has seen part of it, or the client sees nothing
+    /// until its end. Otherwise it can be cut only before its first token.
+    pub resumable: bool,
+    /// Its prompt is sent in this many equal parts, one leg each, as a long list of embeddings is.
+    pub parts: u32,
     /// The client's own bound on its wait.
     pub max_wait: Option<Seconds>,
     /// The client says that it has sent this before, so it is not new demand.
@@ -66,20 +73,22 @@ pub enum DryRun {
     WouldRefuse(Reason),
 }
 
-/// The decision on a request that was waiting.
+/// The decision on a request that was waiting, or a demand on one that runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Event {
     Run(Grant),
     Refuse(Ticket, Refusal),
+    /// A higher class needs its room. Close its leg and call `resume`, or else call `pin`.
+    Revoke(Ticket),
 }
 
-impl From<Event> for (Ticket, Verdict) {
-    fn from(event: Event) -> Self {
-        match event {
-            Event::Run(grant) => (grant.ticket, Verdict::Run(grant)),
-            Event::Refuse(ticket, refusal) => (ticket, Verdict::Refuse(refusal)),
-        }
-    }
+/// Why a leg ended before its request did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interruption {
+    Revoked,
+    BackendFailed,
+    /// One of its `parts` is complete.
+    PartDone,
 }
 
 /// Token counts as a backend reported them.
@@ -112,6 +121,11 @@ pub struct Settlement {
     pub output: u64,
     /// From arrival, for a stream that produced a token.
     pub ttft: Option<Seconds>,
+    /// Its legs that were cut for a higher class, and those whose backend failed.
+    pub preemptions: u32,
+    pub continuations: u32,
+    /// The tokens that those legs had reached. A prefix cache may spare the engine most of them.
+    pub recomputed: u64,
 }
 
 /// What the queue needs to know of a request.
@@ -126,6 +140,8 @@ pub(crate) struct QueueEntry {
     /// In the units of [`crate::estimate::cost`].
     pub cost: f64,
     pub bytes: u64,
+    /// Numbers the pauses in order of time. It is set once the request has been resumed.
+    pub pause: Option<u64>,
 }
 
 pub(crate) struct Request {
@@ -135,6 +151,8 @@ pub(crate) struct Request {
     pub estimate: Estimate,
     pub prefix: Prefix,
     pub streamed: bool,
+    pub resumable: bool,
+    pub parts: f64,
     pub is_retry: bool,
     pub arrived: Seconds,
     /// When its class's or its client's timeout ends.
@@ -144,6 +162,74 @@ pub(crate) struct Request {
     /// Tokens taken so far from the key's and the tenant's buckets; `None` if it pays nothing.
     pub paid: Option<[f64; 2]>,
     pub run: Option<Run>,
+    pub legs: Legs,
+    /// It must run to its end.
+    pub is_pinned: bool,
+    /// It is being offered to the backends under its class's minimum share.
+    pub is_owed: bool,
+    /// It was refused between two legs, and neither waits nor runs.
+    pub is_refused: bool,
+}
+
+/// What a request's earlier legs have left behind.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Legs {
+    /// The output that the present leg carries as prompt.
+    pub kept: f64,
+    pub first_token: Option<Seconds>,
+    /// When the latest leg ended.
+    pub paused_at: Option<Seconds>,
+    /// The backend that it was cut from, and the tokens which that had written by then.
+    pub home: Option<(BackendId, f64)>,
+    pub failed_on: Option<BackendId>,
+    pub preemptions: u32,
+    pub continuations: u32,
+    pub recomputed: u64,
+}
+
+impl Legs {
+    /// How far back it looks for higher classes before it takes their room again. Each cut doubles
+    /// that, so a pattern that keeps cutting it is soon waited out.
+    pub fn backoff(&self) -> Seconds {
+        (f64::from(self.preemptions).exp2() - 1.0).min(POLICY.shortage_memory[1])
+    }
+}
+
+impl Request {
+    pub fn is_waiting(&self) -> bool {
+        self.run.is_none() && !self.is_refused
+    }
+
+    pub fn waiting_since(&self) -> Seconds {
+        self.legs.paused_at.unwrap_or(self.arrived)
+    }
+
+    /// Whether it has been paused for so long that it could be lost.
+    pub fn is_urgent(&self, now: Seconds) -> bool {
+        self.legs
+            .paused_at
+            .is_some_and(|at| now - at >= POLICY.urgent_after * (self.timeout_at - at))
+    }
+
+    pub fn may_be_cut(&self, run: &Run) -> bool {
+        !self.is_pinned && run.revoked_at.is_none() && run.seen >= run.guaranteed
+    }
+
+    /// The prompt and the likely output of its next leg.
+    pub fn leg_tokens(&self) -> (f64, f64) {
+        let (Estimate { prompt, output, shape, .. }, kept) = (self.estimate, self.legs.kept);
+        // A reply that has outrun its estimate is not about to end either.
+        let left = (output - kept).max(kept / 2.0).ceil();
+        let limit = shape.output_limit.filter(|_| kept > 0.0);
+        let left = limit.map_or(left, |limit| left.min((limit as f64 - kept).max(1.0)));
+        ((prompt / self.parts).ceil() + kept, left)
+    }
+
+    /// The work of its next leg, with nothing cached.
+    pub fn leg_cost(&self) -> f64 {
+        let (prompt, output) = self.leg_tokens();
+        cost(prompt, 0.0, output)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -155,4 +241,7 @@ pub(crate) struct Run {
     /// Output tokens streamed so far, and when the first and the latest came.
     pub seen: f64,
     pub streamed: Option<(Seconds, Seconds)>,
+    /// It is not cut until it has streamed this many tokens.
+    pub guaranteed: f64,
+    pub revoked_at: Option<Seconds>,
 }

@@ -71,6 +71,11 @@ pub struct Totals {
     /// exactly.
     pub ttft_misses: u64,
     pub inter_token_misses: u64,
+    /// Legs that were cut for a higher class, and legs whose backend failed.
+    pub preemptions: u64,
+    pub continuations: u64,
+    /// The tokens that those legs had reached. A prefix cache may spare the engine most of them.
+    pub recomputed_tokens: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -3,6 +3,7 @@ use std::path::{Path, PathBuf};
 use anteroom_config::{Config, Objectives, Span};
 use anteroom_loadtest::engine::EngineSpec;
 use anteroom_loadtest::matrix::{self, Cell, CellResult, Shape};
+use anteroom_loadtest::priority::{self, Comparison};
 use anteroom_loadtest::real_run::RealRun;
 use anteroom_loadtest::report;
 use anteroom_loadtest::scaling::Study;
@@ -37,16 +38,23 @@ pub struct Args {
     /// In place of pacing, use a plain AIMD limiter that follows the pool's objectives
     #[arg(long, conflicts_with_all = ["cap", "no_gateway"])]
     aimd: bool,
+    /// At this interval, the next engine in turn drops its requests and is down for 10 s
+    #[arg(long, value_name = "TIME")]
+    restart_every: Option<Span>,
+    /// Compare preemption with the best fixed cap on batch work, beside interactive load that comes
+    /// and goes: on each --engine [default: the shipped ones]
+    #[arg(long, group = "seeded", conflicts_with_all = ["study", "real_run", "trace", "timing", "config", "cap", "aimd", "json", "html"])]
+    priority: bool,
     /// Replay a recorded run of a real engine with no gateway, and compare the latencies. The
     /// CSV's columns are arrival_s, prompt_tokens, output_tokens, ttft_ms and e2e_ms
     #[arg(long, value_name = "FILE", conflicts_with_all = ["study", "matrix", "trace", "timing", "config", "cap", "aimd", "json", "html"])]
     real_run: Option<PathBuf>,
     /// Compare pacing with no gateway, the best fixed cap and AIMD: on each --engine [default: the
     /// shipped ones], under all shapes of traffic and server or those named
-    #[arg(long, value_name = "SHAPE", num_args = 0.., value_delimiter = ',', conflicts_with_all = ["study", "trace", "timing", "config", "cap", "aimd", "json", "html"])]
+    #[arg(long, group = "seeded", value_name = "SHAPE", num_args = 0.., value_delimiter = ',', conflicts_with_all = ["study", "trace", "timing", "config", "cap", "aimd", "json", "html"])]
     matrix: Option<Vec<Shape>>,
-    /// With --matrix, each figure is the median of this many runs
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..=100), requires = "matrix")]
+    /// With --matrix or --priority, each figure is the median of this many runs
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..=100), requires = "seeded")]
     seeds: u64,
     /// With --matrix, also print every cell
     #[arg(long, requires = "matrix")]
@@ -80,6 +88,8 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         run_autoscaling(args)
     } else if let Some(shapes) = &args.matrix {
         run_matrix(args, shapes)
+    } else if args.priority {
+        run_priority(args)
     } else if let Some(path) = &args.real_run {
         let (profile, servers) = (replay.engine.profile()?, replay.engines.unwrap_or(1) as usize);
         let table = RealRun::read(path)?.compare(profile.clone(), servers)?;
@@ -117,6 +127,7 @@ fn run_traffic(args: &Args) -> anyhow::Result<()> {
         streamed: !replay.no_stream,
         retry: replay.retry(),
         aimd: args.aimd,
+        restart_every: args.restart_every.map(Span::seconds).filter(|&interval| interval > 0.0),
         window: window.clone(),
         ..Setup::new(
             (!args.no_gateway).then_some(config),
@@ -209,6 +220,18 @@ fn run_matrix(args: &Args, shapes: &[Shape]) -> anyhow::Result<()> {
     crate::say(format!(
         "Goodput with pacing on simulated engines, at 0.8 and 2 times what each serves alone.\n\n{cells}{}",
         matrix::summary(&results)
+    ))
+}
+
+fn run_priority(args: &Args) -> anyhow::Result<()> {
+    let profiles = args.replay.engine.profiles(&EngineSpec::shipped())?;
+    let bar = progress_bar(profiles.len() as u64, String::new());
+    let results: Vec<_> =
+        bar.wrap_iter(profiles.iter()).map(|it| Comparison::new(it, args.seeds)).collect();
+    bar.finish_and_clear();
+    crate::say(format!(
+        "Endless batch work beside interactive load that comes and goes, on simulated engines.\n\n{}",
+        priority::report(&results)
     ))
 }
 

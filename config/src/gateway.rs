@@ -141,9 +141,18 @@ pub struct Class {
     /// Waits its whole timeout, and does not count against the pool's objectives.
     #[serde(default)]
     pub best_effort: bool,
+    /// Its running requests give way to higher classes, and go on later. It defaults to `best_effort`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preemptible: Option<bool>,
     /// The class's own objectives. Each field that is set takes the place of the pool's.
     #[serde(default, skip_serializing_if = "Objectives::is_empty")]
     pub objectives: Objectives,
+}
+
+impl Class {
+    pub fn is_preemptible(&self) -> bool {
+        self.preemptible.unwrap_or(self.best_effort)
+    }
 }
 
 fn default_listen() -> SocketAddr {
@@ -164,6 +173,7 @@ fn default_classes() -> Vec<Class> {
         queue_timeout: Span::from_secs(seconds),
         min_share: 0.0,
         best_effort: false,
+        preemptible: None,
         objectives: Objectives::default(),
     };
     vec![

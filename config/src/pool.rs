@@ -53,6 +53,9 @@ pub struct Pool {
     /// Reads the backends' `/metrics` to help pacing.
     #[serde(default = "crate::gateway::yes")]
     pub engine_metrics: bool,
+    /// Continues a stream on another backend if its own dies, hangs or aborts it.
+    #[serde(default = "crate::gateway::yes")]
+    pub continue_streams: bool,
     /// How backends are probed.
     #[serde(default)]
     pub health: Health,

@@ -7,6 +7,7 @@ mod event_queue;
 pub mod http_load;
 pub mod matrix;
 pub mod mock;
+pub mod priority;
 pub mod real_run;
 pub mod report;
 pub mod retry;

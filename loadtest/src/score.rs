@@ -30,6 +30,11 @@ pub struct Record {
     /// Which of its tokens, counted from 0, came during the measured window.
     pub tokens_in_window: Range<u32>,
     pub cached: u32,
+    /// Known only in simulation: its legs that were cut for a higher class, those whose server
+    /// failed, and the tokens that were therefore computed again.
+    pub preemptions: u32,
+    pub continuations: u32,
+    pub recomputed: u32,
 }
 
 impl Record {
@@ -128,6 +133,11 @@ pub struct Summary {
     pub ttft: Option<[Seconds; 3]>,
     pub inter_token: Option<[Seconds; 3]>,
     pub cache_hit_rate: f64,
+    pub preemptions: u64,
+    pub continuations: u64,
+    pub recomputed_tokens: u64,
+    /// Those tokens against the prompts and outputs of the served requests.
+    pub recomputed_share: f64,
 }
 
 impl Summary {
@@ -209,18 +219,22 @@ impl Scorer {
         let goodput = met.fold(0.0, |sum, sample| sum + self.work_in_window(sample)) / capacity;
         let samples = self.in_window(samples);
         let mut summary = Summary { goodput, ..Summary::default() };
-        let (mut at_once, mut cached, mut prompt) = (0.0, 0.0, 0.0);
+        let (mut at_once, mut cached, mut prompt, mut output) = (0.0, 0.0, 0.0, 0.0);
         for sample @ Sample { planned, record } in samples.clone() {
             let work = planned.work(&self.profile) / capacity;
             summary.requests += 1;
             summary.offered_load += work;
             summary.admitted += usize::from(sample.is_admitted());
             summary.met_objectives += usize::from(is_met(sample));
+            summary.preemptions += u64::from(record.preemptions);
+            summary.continuations += u64::from(record.continuations);
+            summary.recomputed_tokens += u64::from(record.recomputed);
             match &record.outcome {
                 Outcome::Served => {
                     summary.served_load += work;
                     cached += f64::from(record.cached);
                     prompt += f64::from(planned.prompt);
+                    output += f64::from(record.tokens);
                 }
                 Outcome::Refused(code) => {
                     *summary.refused.entry(code.clone()).or_default() += 1;
@@ -241,6 +255,7 @@ impl Scorer {
             ttft: percentiles(sorted(samples.clone().filter_map(Sample::ttft))),
             inter_token: percentiles(sorted(samples.filter_map(Sample::inter_token))),
             cache_hit_rate: cached / f64::max(prompt, 1.0),
+            recomputed_share: summary.recomputed_tokens as f64 / f64::max(prompt + output, 1.0),
             ..summary
         }
     }

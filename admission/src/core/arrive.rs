@@ -1,9 +1,10 @@
 //! A new request: rate limits, then a backend, a place in the queue, or a refusal.
 
 use super::Admission;
-use crate::estimate::{Estimate, cost};
+use crate::estimate::Estimate;
 use crate::pool::Placement;
-use crate::request::{QueueEntry, Request};
+use crate::priority::POLICY;
+use crate::request::{Legs, QueueEntry, Request};
 use crate::{
     Arrival, Bottleneck, DryRun, Event, Grant, KeyId, Payment, PoolId, Quota, Reason, Refusal,
     Seconds, Sharing, Ticket, Verdict,
@@ -32,11 +33,11 @@ impl Admission {
         }
         let pool = &mut self.pools[request.pool];
         pool.advance(now);
-        let costs = pool.usable().map(|(_, backend)| pool.job(backend, &request).cost());
+        let costs = pool.usable().map(|(id, _)| pool.job(id, &request).cost());
         request.entry.cost = costs.reduce(f64::min).unwrap_or(request.entry.cost);
         if self.sharing != Sharing::Standalone && !self.accounts.is_at_cap(key) {
             *pool.demand.entry((request.entry.class, request.entry.tenant)).or_default() +=
-                request.entry.cost;
+                request.entry.cost * request.parts;
         }
         let slot = self.requests.insert(request);
         let ticket = self.ticket(slot);
@@ -107,7 +108,9 @@ impl Admission {
             self.pools.is_listed(id) && {
                 let pool = &self.pools[id];
                 let held = self.accounts.is_at_cap(key);
-                let must_wait = held || pool.queue.next().is_some();
+                let must_wait = held
+                    || (pool.queue.has_waiter_before(entry.class)
+                        && !self.can_displace(pool, entry.class));
                 must_wait && pool.is_overfull_with(bytes) && pool.queue.victim(&entry).is_none()
             }
         };
@@ -163,43 +166,47 @@ impl Admission {
             class: self.class_index(class),
             cost,
             bytes,
+            pause: None,
         }
     }
 
     fn describe(&mut self, now: Seconds, arrival: Arrival) -> Request {
         let (pool, estimate) = (&self.pools[arrival.pool], self.estimate(&arrival));
-        let mut entry = self.queue_entry(
-            arrival.key,
-            arrival.class,
-            cost(estimate.prompt, 0.0, estimate.output),
-            arrival.bytes,
-        );
+        let mut entry = self.queue_entry(arrival.key, arrival.class, 0.0, arrival.bytes);
         entry.portion = pool.share.portions.get(&entry.tenant).copied().unwrap_or(1.0);
         let timeout = self.classes[entry.class].queue_timeout.seconds();
         let is_cold = timeout > 0.0 && pool.is_cold();
         let timeout = if is_cold { pool.settings.cold_start_timeout } else { timeout };
         self.next_serial += 1;
-        Request {
+        let mut request = Request {
             serial: self.next_serial,
             pool: arrival.pool,
             entry,
             estimate,
             prefix: arrival.prefix,
             streamed: arrival.streamed,
+            resumable: arrival.resumable,
+            parts: arrival.parts.max(1).into(),
             is_retry: arrival.is_retry,
             arrived: now,
             timeout_at: now + arrival.max_wait.map_or(timeout, |most| most.min(timeout)),
             is_cold,
             paid: None,
             run: None,
-        }
+            legs: Legs::default(),
+            is_pinned: false,
+            is_owed: false,
+            is_refused: false,
+        };
+        request.entry.cost = request.leg_cost();
+        request
     }
 
     /// Where a new request may run without overtaking a waiter.
     fn place_newcomer(&self, now: Seconds, request: &Request) -> Placement {
         let pool = &self.pools[request.pool];
         let held = self.accounts.is_at_cap(request.entry.key);
-        match held || pool.queue.next().is_some() {
+        match held || pool.queue.has_waiter_before(request.entry.class) {
             true if pool.usable().next().is_none() => Placement::Nowhere,
             true => Placement::Later(pool.bottleneck.unwrap_or(Bottleneck::Slots), 0.0),
             false => pool.place(now, request, false),
@@ -210,6 +217,7 @@ impl Admission {
     pub(super) fn admit(&mut self, now: Seconds, ticket: Ticket) -> Verdict {
         let request = &self.requests[ticket.slot];
         let (pool, entry) = (request.pool, request.entry);
+        let is_held = self.accounts.is_at_cap(entry.key);
         let refusal = match self.place_newcomer(now, request) {
             Placement::On(backend, job) => {
                 return Verdict::Run(self.start(now, ticket, backend, job, false));
@@ -218,25 +226,47 @@ impl Admission {
             Placement::Nowhere => self.reason_not_to_queue(now, request),
             Placement::Later(bottleneck, _) => {
                 self.pools[pool].bottleneck = Some(bottleneck);
+                if !is_held && self.can_displace(&self.pools[pool], entry.class) {
+                    // It is about to be given room, so neither bounds nor forecasts turn it away.
+                    let timeout_at = &mut self.requests[ticket.slot].timeout_at;
+                    *timeout_at = timeout_at.max(now + POLICY.answer_time);
+                    self.shed_for(now, pool, &entry);
+                    return self.queue_and_dispatch(now, ticket);
+                }
                 self.reason_not_to_queue(now, &self.requests[ticket.slot])
             }
         };
         if let Some(reason) = refusal {
             return Verdict::Refuse(self.refuse(now, ticket, reason));
         }
-        while self.pools[pool].is_overfull_with(entry.bytes) {
-            match self.pools[pool].queue.victim(&entry) {
-                Some(victim) => self.evict(now, victim, Reason::QueueFull),
-                None => return Verdict::Refuse(self.refuse(now, ticket, Reason::QueueFull)),
-            }
+        match self.shed_for(now, pool, &entry) {
+            true => self.queue_and_dispatch(now, ticket),
+            false => Verdict::Refuse(self.refuse(now, ticket, Reason::QueueFull)),
         }
+    }
+
+    /// Drops the waiters that `entry` outranks until it fits in the queue. Returns whether it does.
+    fn shed_for(&mut self, now: Seconds, pool: PoolId, entry: &QueueEntry) -> bool {
+        while self.pools[pool].is_overfull_with(entry.bytes) {
+            let Some(victim) = self.pools[pool].queue.victim(entry) else { return false };
+            self.evict(now, victim, Reason::QueueFull);
+        }
+        true
+    }
+
+    /// Queues the request. If that dispatches or refuses it, returns the decision and not an event.
+    pub(super) fn queue_and_dispatch(&mut self, now: Seconds, ticket: Ticket) -> Verdict {
         self.enqueue(now, ticket);
-        self.dispatch(now, pool);
-        // If that dispatched or refused this request, return the decision instead of an event.
-        let decided = |event: &Event| <(Ticket, Verdict)>::from(*event);
-        let own = self.events.iter().rposition(|event| decided(event).0 == ticket);
-        own.and_then(|at| self.events.remove(at))
-            .map_or(Verdict::Wait(ticket), |event| decided(&event).1)
+        self.dispatch(now, self.requests[ticket.slot].pool);
+        let own = self.events.iter().enumerate().rev().find_map(|(at, &event)| match event {
+            Event::Run(grant) if grant.ticket == ticket => Some((at, Verdict::Run(grant))),
+            Event::Refuse(of, refusal) if of == ticket => Some((at, Verdict::Refuse(refusal))),
+            _ => None,
+        });
+        own.map_or(Verdict::Wait(ticket), |(at, verdict)| {
+            self.events.remove(at);
+            verdict
+        })
     }
 
     /// Why a request that cannot run now should not wait either.

@@ -4,13 +4,26 @@ use super::Admission;
 use crate::account::Account;
 use crate::pacing::Job;
 use crate::pool::Placement;
-use crate::request::{QueueEntry, Run};
-use crate::{BackendId, Event, Grant, KeyId, PoolId, Reason, Refusal, Seconds, Ticket};
+use crate::request::{QueueEntry, Request, Run};
+use crate::{BackendId, Bottleneck, Event, Grant, KeyId, PoolId, Reason, Refusal, Seconds, Ticket};
+
+/// The most that a class is owed under its minimum share, in requests like its first.
+const MOST_OWED: f64 = 4.0;
+
+/// Why a waiter cannot start, unless there is no backend at all, and when to look again.
+struct Blocked {
+    bottleneck: Option<Bottleneck>,
+    wait: Seconds,
+}
 
 impl Admission {
-    /// Refuses waiters whose deadline has passed, and dispatches where a gate has opened with time.
+    /// Refuses waiters whose deadline has passed, dispatches where a gate has opened with time,
+    /// and cuts lower work that has come to be in the way.
     pub fn tick(&mut self, now: Seconds) {
         self.note_time(now);
+        if self.review_at.is_some_and(|at| at <= now) {
+            self.review(now);
+        }
         if self.next_decision().is_none_or(|wake| wake > now) {
             return;
         }
@@ -32,31 +45,70 @@ impl Admission {
     /// Dispatches from the pool's queue until it is empty or no backend is open.
     pub(super) fn dispatch(&mut self, now: Seconds, id: PoolId) {
         self.pools[id].wake_at = None;
-        if self.pools[id].queue.next().is_none() {
+        if self.pools[id].queue.next().is_some() {
+            self.expire(now);
+            self.pools[id].advance(now);
+        }
+        while let Some(ticket) = self.pools[id].queue.next() {
+            let Err(Blocked { bottleneck, wait }) = self.dispatch_next(now, id, ticket) else {
+                continue;
+            };
+            let pool = &mut self.pools[id];
+            let set_aside = pool.backend_to_set_aside(now, &self.requests[ticket.slot]);
+            if std::mem::replace(&mut pool.set_aside, set_aside) != set_aside && set_aside.is_some()
+            {
+                // It may be clear of higher classes already.
+                continue;
+            }
+            // With no backend at all, one may recover in time; the deadline decides.
+            if let Some(bottleneck) = bottleneck {
+                (pool.bottleneck, pool.wake_at) = (Some(bottleneck), Some(now + wait));
+                self.make_room(now, ticket);
+            }
             return;
         }
-        self.expire(now);
-        self.pools[id].advance(now);
-        while let Some(ticket) = self.pools[id].queue.next() {
-            let request = &self.requests[ticket.slot];
-            match self.pools[id].place(now, request, self.dry_run) {
-                Placement::On(backend, job) if self.is_too_late(now, request, backend, &job) => {
-                    self.evict(now, ticket, Reason::Overloaded);
-                }
-                Placement::On(backend, job) => {
-                    self.dequeue(now, ticket);
-                    let grant = self.start(now, ticket, backend, job, true);
-                    self.events.push_back(Event::Run(grant));
-                }
-                Placement::Later(bottleneck, wait) => {
-                    self.pools[id].bottleneck = Some(bottleneck);
-                    self.pools[id].wake_at = Some(now + wait);
-                    return;
-                }
-                // A backend may recover in time; the deadline decides.
-                Placement::Nowhere => return,
+        self.pools[id].set_aside = None;
+    }
+
+    /// Starts or refuses one waiter: the first of a lower class that is owed its minimum share,
+    /// or else the `first` of the whole queue.
+    fn dispatch_next(&mut self, now: Seconds, id: PoolId, first: Ticket) -> Result<(), Blocked> {
+        let mut soonest = f64::INFINITY;
+        for class in self.requests[first.slot].entry.class..self.classes.len() {
+            let queue = &mut self.pools[id].queue.classes[class];
+            let Some(ticket) = queue.next().filter(|_| queue.min_share > 0.0) else { continue };
+            let request = &mut self.requests[ticket.slot];
+            // A class that could not use its share for a while does not get it all at once.
+            queue.owed = queue.owed.min(MOST_OWED * request.entry.cost);
+            if queue.owed >= (1.0 - queue.min_share) * request.entry.cost {
+                request.is_owed = true;
+                let Err(Blocked { wait, .. }) = self.offer(now, id, ticket) else { return Ok(()) };
+                self.requests[ticket.slot].is_owed = false;
+                soonest = soonest.min(wait);
             }
         }
+        self.offer(now, id, first)
+            .map_err(|blocked| Blocked { wait: blocked.wait.min(soonest), ..blocked })
+    }
+
+    /// Starts or refuses a waiter if some backend is open to it.
+    fn offer(&mut self, now: Seconds, id: PoolId, ticket: Ticket) -> Result<(), Blocked> {
+        let request = &self.requests[ticket.slot];
+        match self.pools[id].place(now, request, self.dry_run) {
+            Placement::On(backend, job) if self.is_too_late(now, request, backend, &job) => {
+                self.evict(now, ticket, Reason::Overloaded);
+            }
+            Placement::On(backend, job) => {
+                self.dequeue(now, ticket);
+                let grant = self.start(now, ticket, backend, job, true);
+                self.events.push_back(Event::Run(grant));
+            }
+            Placement::Later(bottleneck, wait) => {
+                return Err(Blocked { bottleneck: Some(bottleneck), wait });
+            }
+            Placement::Nowhere => return Err(Blocked { bottleneck: None, wait: f64::INFINITY }),
+        }
+        Ok(())
     }
 
     /// Dispatches in every pool, starting with the one that has the oldest waiter, because pools
@@ -100,11 +152,14 @@ impl Admission {
     ) -> Grant {
         let request = &mut self.requests[ticket.slot];
         request.entry.cost = job.cost();
-        let entry = request.entry;
-        let pool = &mut self.pools[request.pool];
+        let (entry, pool_id) = (request.entry, request.pool);
+        let pool = &mut self.pools[pool_id];
+        let guaranteed = pool.occupy(now, id, ticket, request, &job);
         pool.running += 1;
         pool.queue.served(now, &entry, waited);
-        pool.totals[entry.class].dispatched(entry.cost, request.is_retry);
+        if entry.pause.is_none() {
+            pool.totals[entry.class].dispatched(entry.cost * request.parts, request.is_retry);
+        }
         // If a backend sends it back, it must not count as new demand again.
         request.is_retry = true;
         let backend = &mut pool.backends[id];
@@ -112,12 +167,21 @@ impl Admission {
         backend.shared_slots = backend.shared_slots.map(|slots| slots.saturating_sub(1));
         backend.prefixes.touch(&request.prefix, 0.0);
         let in_flight = backend.pacer.send(job);
-        request.run =
-            Some(Run { backend: id, in_flight, sent: now, job, seen: 0.0, streamed: None });
+        request.run = Some(Run {
+            backend: id,
+            in_flight,
+            sent: now,
+            job,
+            seen: 0.0,
+            streamed: None,
+            guaranteed,
+            revoked_at: None,
+        });
         self.change_accounts(now, &entry, |accounts| {
             accounts.into_iter().for_each(|account| account.start(ticket))
         });
-        Grant { ticket, pool: self.requests[ticket.slot].pool, backend: id, dry_run: None }
+        self.plan_review(now, pool_id, id);
+        Grant { ticket, pool: pool_id, backend: id, dry_run: None }
     }
 
     /// Changes the entry's key's and tenant's accounts. Returns whether that opened or closed a cap
@@ -146,15 +210,23 @@ impl Admission {
         self.events.push_back(Event::Refuse(ticket, refusal));
     }
 
-    /// Ends a request that is neither queued nor running, and refunds it.
+    /// Ends a request that is neither queued nor running, and refunds it. One that has already
+    /// run is kept for [`finish`](Self::finish) to bill.
     pub(super) fn refuse(&mut self, now: Seconds, ticket: Ticket, reason: Reason) -> Refusal {
-        let request = self.requests.remove(ticket.slot);
-        if let Some(paid) = request.paid {
-            self.accounts.settle(now, request.entry.key, paid, 0.0, 0.0);
+        let request = &mut self.requests[ticket.slot];
+        let Request { pool, entry, is_retry, paid, .. } = *request;
+        if entry.pause.is_some() {
+            request.is_refused = true;
+            // These counts keep a reload from forgetting its pool and its accounts.
+            self.pools[pool].refused += 1;
+            self.accounts.of_mut(entry.key).into_iter().for_each(|account| account.waiting += 1);
+        } else {
+            self.requests.remove(ticket.slot);
+            paid.inspect(|&paid| self.accounts.settle(now, entry.key, paid, 0.0, 0.0));
         }
         match reason {
             Reason::KeyRemoved | Reason::PoolRemoved => Refusal::forever(reason),
-            _ => self.record_refusal(now, request.pool, &request.entry, request.is_retry, reason),
+            _ => self.record_refusal(now, pool, &entry, is_retry, reason),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::Admission;
 use crate::estimate::cost;
-use crate::request::{Request, Run};
+use crate::request::{Legs, Request, Run};
 use crate::{Ending, Reason, Refusal, Seconds, Settlement, Ticket, Usage, Verdict};
 
 /// How long a backend that refused work gets nothing, unless one of its requests ends first.
@@ -14,22 +14,41 @@ impl Admission {
         self.note_time(now);
         let request =
             self.requests.get_mut(ticket.slot).filter(|found| found.serial == ticket.serial);
-        let Some(Request { run: Some(run), pool: id, entry, estimate, paid, arrived, .. }) =
-            request
+        let Some(Request {
+            run: Some(run),
+            pool: id,
+            entry,
+            estimate,
+            paid,
+            arrived,
+            legs,
+            resumable,
+            is_pinned,
+            ..
+        }) = request
         else {
             return;
         };
         let is_first = run.streamed.is_none();
+        *is_pinned |= !*resumable;
         run.seen += tokens as f64;
         run.streamed = Some((run.streamed.map_or(now, |(first, _)| first), now));
         if let Some(paid) = paid {
-            self.accounts.top_up(now, entry.key, paid, estimate.prompt + run.seen);
+            self.accounts.top_up(now, entry.key, paid, estimate.prompt + legs.kept + run.seen);
         }
         let (id, pool) = (*id, &mut self.pools[*id]);
         pool.backend_at(now, run.backend).pacer.progress(run.in_flight, tokens as f64);
+        if pool.roles[entry.class].yields && run.seen > run.guaranteed {
+            pool.queue.delivered(entry.class, cost(0.0, 0.0, tokens as f64));
+        }
         if is_first {
-            pool.traffic.add(&run.job);
-            pool.totals[entry.class].first_token(now - *arrived, pool.objectives[entry.class].ttft);
+            pool.backends[run.backend].occupancy.end_prefill(ticket);
+            if legs.first_token.is_none() {
+                legs.first_token = Some(now);
+                pool.traffic.add(&run.job);
+                pool.totals[entry.class]
+                    .first_token(now - *arrived, pool.objectives[entry.class].ttft);
+            }
             self.dispatch(now, id);
         }
     }
@@ -51,6 +70,7 @@ impl Admission {
         self.pools[pool].advance(now);
         let verdict = match self.why_removed(ticket) {
             Some(reason) => Verdict::Refuse(self.refuse(now, ticket, reason)),
+            None if self.requests[ticket.slot].entry.pause.is_some() => self.readmit(now, ticket),
             None if self.dry_run => self.admit_dry_run(now, ticket, None),
             None => self.admit(now, ticket),
         };
@@ -74,13 +94,25 @@ impl Admission {
         self.note_time(now);
         let Some(request) = self.request(ticket) else { return Settlement::default() };
         let (pool, entry) = (request.pool, request.entry);
-        let (settlement, reopened) = match request.run {
+        let settlement = self.bill(now, request, ending);
+        let reopened = match request.run {
             None => {
-                self.dequeue(now, ticket);
-                (Settlement::default(), false)
+                if request.is_refused {
+                    self.pools[pool].refused -= 1;
+                    self.accounts
+                        .of_mut(entry.key)
+                        .into_iter()
+                        .for_each(|account| account.waiting -= 1);
+                } else {
+                    self.dequeue(now, ticket);
+                }
+                if settlement.requests > 0 {
+                    let work = cost(settlement.prompt as f64, 0.0, settlement.output as f64);
+                    self.pools[pool].queue.classes[entry.class].correct(now, &entry, work);
+                }
+                false
             }
             Some(run) => {
-                let settlement = self.bill(now, request, run, ending);
                 let (prompt, output) = (settlement.prompt as f64, settlement.output as f64);
                 let cached = match ending {
                     Ending::Served(Some(Usage { cached: Some(cached), .. })) => cached as f64,
@@ -91,7 +123,7 @@ impl Admission {
                 }
                 let extra = cost(prompt, cached.min(prompt), output) - entry.cost;
                 let ran = matches!(ending, Ending::Served(_) | Ending::Interrupted(_));
-                (settlement, self.release(now, ticket, run, extra, ran))
+                self.release(now, ticket, run, extra, ran)
             }
         };
         if let Some(paid) = self.requests.remove(ticket.slot).paid {
@@ -102,33 +134,35 @@ impl Admission {
         settlement
     }
 
-    fn bill(&self, now: Seconds, request: &Request, run: Run, ending: Ending) -> Settlement {
-        let ttft = run.streamed.map(|(first, _)| first - request.arrived);
+    fn bill(&self, now: Seconds, request: &Request, ending: Ending) -> Settlement {
+        let Legs { kept, first_token, preemptions, continuations, recomputed, .. } = request.legs;
+        let unpaid = Settlement { preemptions, continuations, recomputed, ..Settlement::default() };
+        let seen = kept + request.run.map_or(0.0, |run| run.seen);
         // Some replies count only their output.
         let prompt_of = |usage: Usage| {
             if usage.prompt > 0 { usage.prompt } else { request.estimate.prompt as u64 }
         };
         let (prompt, output) = match ending {
-            Ending::Unsent => return Settlement::default(),
+            _ if request.run.is_none() && request.entry.pause.is_none() => return unpaid,
+            Ending::Unsent => return unpaid,
             Ending::Rejected => (0, 0),
             Ending::Served(Some(usage)) => (prompt_of(usage), usage.output),
             // A stream that was cut may have gone on since it last reported.
-            Ending::Interrupted(Some(usage)) => {
-                (prompt_of(usage), usage.output.max(run.seen as u64))
-            }
+            Ending::Interrupted(Some(usage)) => (prompt_of(usage), usage.output.max(seen as u64)),
             Ending::Served(None) | Ending::Interrupted(None) => {
-                let output = match request.streamed {
-                    true => run.seen,
-                    false => self.output_by_time(now, request, run),
+                let output = match request.run.filter(|_| !request.streamed) {
+                    Some(run) => self.output_by_time(now, request, run),
+                    None => seen,
                 };
                 (request.estimate.prompt as u64, output as u64)
             }
         };
-        Settlement { requests: 1, prompt, output, ttft }
+        let ttft = first_token.map(|first| first - request.arrived);
+        Settlement { requests: 1, prompt, output, ttft, ..unpaid }
     }
 
     /// An estimate, from elapsed time, of the output of a reply that was never seen.
-    fn output_by_time(&self, now: Seconds, request: &Request, run: Run) -> f64 {
+    pub(super) fn output_by_time(&self, now: Seconds, request: &Request, run: Run) -> f64 {
         let shape = request.estimate.shape;
         let steps =
             (now - run.sent) / self.pools[request.pool].backends[run.backend].pacer.step_time();
@@ -141,7 +175,9 @@ impl Admission {
         let (estimate, entry) = (request.estimate, request.entry);
         let pool = &mut self.pools[request.pool];
         let sequences = estimate.shape.sequences.max(1) as f64;
-        let counted = usage.map(|usage| usage.output as f64).or(run.streamed.map(|_| run.seen));
+        let (kept, is_whole) = (request.legs.kept, entry.pause.is_none());
+        let counted =
+            usage.map(|usage| usage.output as f64).or(run.streamed.map(|_| kept + run.seen));
         let output = counted.unwrap_or(estimate.output);
         if let Some(usage) = usage {
             pool.estimator.learn(&estimate, usage.prompt);
@@ -152,7 +188,8 @@ impl Admission {
         if run.streamed.is_none() {
             pool.traffic.add(&run.job);
         }
-        if self.last_stall.is_none_or(|stall| stall <= run.sent) {
+        let output = (output - kept).max(0.0);
+        if is_whole && self.last_stall.is_none_or(|stall| stall <= run.sent) {
             pool.traffic.run_time.add(now - run.sent);
             pool.traffic.run_tokens.add((output / sequences).max(1.0));
         }
@@ -174,7 +211,7 @@ impl Admission {
 
     /// Takes a request off its backend, which `ran` it or turned it down. Returns whether that
     /// reopened a cap.
-    fn release(
+    pub(super) fn release(
         &mut self,
         now: Seconds,
         ticket: Ticket,
@@ -187,6 +224,8 @@ impl Admission {
         let (entry, pool) = (request.entry, &mut self.pools[request.pool]);
         let backend = pool.backend_at(now, run.backend);
         backend.running.remove(ticket);
+        backend.occupancy.remove(now, entry.class, run.job.load(), request.resumable);
+        backend.occupancy.end_prefill(ticket);
         backend.pacer.remove(run.in_flight, ran);
         pool.running -= 1;
         pool.queue.classes[entry.class].correct(now, &entry, extra_cost);
@@ -195,7 +234,12 @@ impl Admission {
         })
     }
 
-    fn dispatch_after_release(&mut self, now: Seconds, id: crate::PoolId, reopened: bool) {
+    pub(super) fn dispatch_after_release(
+        &mut self,
+        now: Seconds,
+        id: crate::PoolId,
+        reopened: bool,
+    ) {
         if reopened {
             self.dispatch_all(now);
         }

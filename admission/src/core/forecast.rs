@@ -31,6 +31,7 @@ impl Admission {
     fn ttft_for(&self, request: &Request, backend: &Backend, job: &Job) -> Option<Seconds> {
         let ttft = self.pools[request.pool].objectives[request.entry.class].ttft?;
         let applies = !request.is_cold
+            && request.entry.pause.is_none()
             && !self.classes[request.entry.class].best_effort
             && backend.pacer.is_trained();
         (applies && backend.pacer.best_first_token_time(job) * FIRST_TOKEN_MARGIN < ttft)
@@ -44,8 +45,8 @@ impl Admission {
         if pool.objectives[request.entry.class].ttft.is_none() {
             return request.timeout_at;
         }
-        let latest = pool.usable().map(|(_, backend)| {
-            let job = pool.job(backend, request);
+        let latest = pool.usable().map(|(id, backend)| {
+            let job = pool.job(id, request);
             self.ttft_for(request, backend, &job).map_or(f64::INFINITY, |ttft| {
                 request.arrived + ttft - backend.pacer.best_first_token_time(&job)
             })
@@ -68,6 +69,7 @@ impl Admission {
                 now + backend.pacer.first_token_time(job) * FIRST_TOKEN_MARGIN
                     > request.arrived + ttft
             })
+            && !self.can_displace(&self.pools[request.pool], request.entry.class)
     }
 
     /// Whether a newcomer that has to wait is predicted to miss its deadline.
@@ -179,7 +181,7 @@ impl Admission {
         let left = match (run.streamed, traffic.run_time.get()) {
             (Some((first, last)), _) if last > first && run.seen > sequences => {
                 let pace = (last - first) / (run.seen - sequences);
-                (request.estimate.output - run.seen) * pace - (now - last)
+                (run.job.output - run.seen) * pace - (now - last)
             }
             (_, Some(held)) => {
                 held * (request.estimate.output / sequences).max(1.0) / traffic.run_tokens.or(1.0)

@@ -4,10 +4,14 @@ mod arrive;
 mod dispatch;
 mod finish;
 mod forecast;
+mod preempt;
 mod reconfigure;
 mod report;
+mod resume;
 mod share;
+mod share_classes;
 mod stall;
+mod victims;
 
 use std::collections::VecDeque;
 
@@ -35,9 +39,13 @@ pub struct Admission {
     /// Bounded by the pools' queues and by what their backends run.
     requests: Slab<Request>,
     next_serial: u64,
+    /// How many legs have ended before their request did.
+    pauses: u64,
     /// Of waiting requests, by slot.
     deadlines: Heap<Seconds>,
-    /// At most one per waiting request.
+    /// When backends that run several classes are next checked.
+    review_at: Option<Seconds>,
+    /// At most two per request.
     events: VecDeque<Event>,
     /// The time of the latest call, and the end of the latest stall of the gateway itself.
     last_called: Seconds,
@@ -53,7 +61,8 @@ impl Admission {
     /// When [`tick`](Self::tick) is next needed, if nothing else happens first.
     pub fn next_wake(&self) -> Option<Seconds> {
         let heartbeat = (!self.requests.is_empty()).then_some(self.last_called + stall::HEARTBEAT);
-        heartbeat.map(|heartbeat| self.next_decision().map_or(heartbeat, |at| at.min(heartbeat)))
+        let planned = self.next_decision().into_iter().chain(self.review_at);
+        heartbeat.map(|heartbeat| planned.fold(heartbeat, f64::min))
     }
 
     /// When a waiter's deadline passes or a gate may open.

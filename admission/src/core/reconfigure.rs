@@ -7,6 +7,7 @@ use crate::account::{Key, Tenant};
 use crate::backend::Backend;
 use crate::pacing::PeerLoad;
 use crate::pool::{Pool, Settings};
+use crate::priority::{Occupancy, Role};
 use crate::{
     BackendId, Bottleneck, EngineReport, Event, Health, KeyId, PoolId, Reason, Seconds, Sharing,
     Ticket,
@@ -28,7 +29,7 @@ impl Admission {
         let ids = self.rebuild_queues(now, |this| this.apply(now, config));
         self.accounts.keys.sweep(|key| key.account.in_use());
         self.accounts.tenants.sweep(|tenant| tenant.account.in_use());
-        self.pools.sweep(|pool| pool.running > 0);
+        self.pools.sweep(|pool| pool.running + pool.refused > 0);
         ids
     }
 
@@ -39,7 +40,7 @@ impl Admission {
         now: Seconds,
         change: impl FnOnce(&mut Self) -> T,
     ) -> T {
-        let slots = self.requests.iter().filter(|(_, request)| request.run.is_none());
+        let slots = self.requests.iter().filter(|(_, request)| request.is_waiting());
         let mut waiters: Vec<Ticket> = slots.map(|(slot, _)| self.ticket(slot)).collect();
         waiters.sort();
         waiters.iter().for_each(|&ticket| self.dequeue(now, ticket));
@@ -70,6 +71,7 @@ impl Admission {
             let classes = config.classes.iter();
             pool.objectives =
                 classes.map(|class| objectives.overridden_by(class.objectives)).collect();
+            pool.roles = Role::of_all(&config.classes, &pool.objectives);
             pool.sharing = self.sharing;
             pool.demand.clear();
             let totals = std::mem::take(&mut pool.totals);
@@ -81,8 +83,22 @@ impl Admission {
             request.entry.class = new_index[request.entry.class];
             request.entry.weight = self.accounts.tenants[request.entry.tenant].weight;
         }
+        if new_index.iter().copied().ne(0..config.classes.len()) {
+            self.recount_classes(now);
+        }
         self.accounts.apply_limits(now, self.sharing);
         ids
+    }
+
+    /// Counts anew what each class has on each backend, after their order has changed.
+    fn recount_classes(&mut self, now: Seconds) {
+        let backends = self.pools.all_mut().flat_map(|pool| pool.backends.all_mut());
+        backends.for_each(|backend| backend.occupancy = Occupancy::default());
+        for (_, request) in &self.requests {
+            let Some(run) = request.run else { continue };
+            let occupancy = &mut self.pools[request.pool].backends[run.backend].occupancy;
+            occupancy.add(now, request.entry.class, run.job.load(), request.resumable, 0.0);
+        }
     }
 
     fn list_accounts(&mut self, config: &Config) -> Vec<Vec<KeyId>> {

@@ -56,7 +56,7 @@ impl Admission {
     /// Each waiter, and whether its own caps would hold it back even if backends were free.
     pub(super) fn waiters(&self) -> impl Iterator<Item = (Ticket, bool)> {
         let (mut by_key, mut by_tenant) = (HashMap::default(), HashMap::default());
-        let waiting = self.requests.iter().filter(|(_, request)| request.run.is_none());
+        let waiting = self.requests.iter().filter(|(_, request)| request.is_waiting());
         waiting.map(move |(slot, request)| {
             let [key, tenant] = self.accounts.of(request.entry.key);
             let key_slots = by_key.entry(request.entry.key).or_insert(key.free_slots());

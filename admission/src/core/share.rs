@@ -36,6 +36,7 @@ impl Admission {
                     pool.share = Share { work: part, ..Share::default() };
                     for backend in pool.backends.all_mut() {
                         backend.shared_slots = None;
+                        backend.occupancy.clear_peers();
                         backend.pacer.set_peers(PeerLoad::assumed(sharing.gateways()));
                     }
                 }
@@ -88,8 +89,10 @@ impl Admission {
         }
         let ids: Vec<_> = self.pools.listed().map(|(id, _)| id).collect();
         let summarize = |id| {
+            self.pools[id].advance(now);
+            let (classes, avoided) =
+                (self.summarize_classes(now, id), self.avoided_backends(now, id));
             let pool: &mut Pool = &mut self.pools[id];
-            pool.advance(now);
             let kept = (-elapsed / DEMAND_MEMORY).exp();
             let mut flows = Vec::new();
             pool.demand.retain(|&(class, tenant), asked| {
@@ -130,13 +133,18 @@ impl Admission {
             let shed = |queue: &crate::queue::ClassQueue| {
                 queue.drain.last_shed.is_some_and(|at| now - at < SATURATION_LASTS)
             };
+            let saturated =
+                pool.queue.classes.iter().position(|it| it.next().is_some() || shed(it));
             PoolSummary {
                 name: pool.name.clone(),
                 capacity: pool.capacity().map(|capacity| capacity as f32),
                 prefill_part: (1.0 - 2.0 * typical.output / typical.cost()) as f32,
-                is_saturated: pool.queue.next().is_some() || pool.queue.classes.iter().any(shed),
+                is_saturated: saturated.is_some(),
+                saturated_class: saturated.map(|class| self.classes[class].name.clone()),
                 backends,
                 demand,
+                classes,
+                avoided,
             }
         };
         Summary { pools: ids.into_iter().map(summarize).collect() }
@@ -156,13 +164,28 @@ impl Admission {
             }
             let summaries: Vec<&PoolSummary> = summaries.flatten().collect();
             let division = divide(&self.classes, &summaries);
-            let is_contested = summaries[1..].iter().any(|summary| summary.is_saturated);
+            let index = |name: &String| self.classes.iter().position(|class| &class.name == name);
+            let highest = summaries[0].demand.iter().filter_map(|flow| index(&flow.0)).min();
+            let saturated = || summaries[1..].iter().filter(|summary| summary.is_saturated);
+            let peers_are_saturated = saturated().next().is_some();
+            let is_contested = saturated().any(|summary| {
+                let class = summary.saturated_class.as_ref().and_then(index);
+                class.is_none_or(|class| {
+                    !pool.roles[class].yields || highest.is_none_or(|own| own >= class)
+                })
+            });
+            pool.apply_peer_classes(now, &self.classes, &summaries[1..]);
             let tenants = &self.accounts.tenants;
             let portions = division
                 .portions
                 .iter()
                 .filter_map(|(name, portion)| Some((tenants.find(name)?, *portion)));
-            pool.share = Share { work: division.work, is_contested, portions: portions.collect() };
+            pool.share = Share {
+                work: division.work,
+                peers_are_saturated,
+                is_contested,
+                portions: portions.collect(),
+            };
 
             let mut totals = foldhash::HashMap::<&str, [f64; 6]>::default();
             for (name, figures) in summaries[1..].iter().flat_map(|summary| &summary.backends) {
@@ -183,6 +206,7 @@ impl Admission {
                 ));
             }
         }
+        self.review(now);
         self.dispatch_all(now);
     }
 }

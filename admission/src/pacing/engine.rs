@@ -44,6 +44,21 @@ impl Engine {
         Load { tokens: self.expected.tokens.max(self.context), ..self.expected }
     }
 
+    /// The same if the requests `without` were taken off.
+    pub fn own_load_without(&self, without: &[InFlightId]) -> Load {
+        let (mut expected, mut context) = (self.expected, self.context);
+        for request in without.iter().map(|&id| &self.in_flight[id]) {
+            expected = expected - request.job.load();
+            context -= self.context_of(request);
+        }
+        Load { tokens: expected.tokens.max(context), ..expected }
+    }
+
+    /// The tokens that a request has now, by the model.
+    fn context_of(&self, InFlight { job, sent, .. }: &InFlight) -> f64 {
+        job.prompt() + (self.totals.steps - sent.steps) * job.sequences
+    }
+
     /// This gateway's sequences that are known to run, and the tokens that it has in the KV cache.
     pub fn own_started(&self) -> Load {
         let tokens = (self.context - self.backlog.fresh - self.backlog.cached).max(0.0);
@@ -78,7 +93,7 @@ impl Engine {
     }
 
     /// How long the engine takes to get through `prefill`.
-    fn prefill_wait(&self, prefill: Work) -> Seconds {
+    pub fn prefill_wait(&self, prefill: Work) -> Seconds {
         let seen = self.first_tokens.wait_per_token() * self.model.fresh_equivalent(prefill);
         self.model.time(prefill).max(seen)
     }
@@ -181,7 +196,7 @@ impl Engine {
 
     /// Returns the prefill that the engine was spared, because it never `ran` or did not finish.
     pub fn remove(&mut self, id: InFlightId, ran: bool) -> Work {
-        let InFlight { job, is_started, sent, .. } = self.in_flight[id];
+        let InFlight { job, is_started, .. } = self.in_flight[id];
         let mut spared = Work::default();
         if !is_started {
             self.unstarted.retain(|&other| other != id);
@@ -194,7 +209,7 @@ impl Engine {
             spared = job.prefill();
         }
         self.expected = self.expected - job.load();
-        self.context -= job.prompt() + (self.totals.steps - sent.steps) * job.sequences;
+        self.context -= self.context_of(&self.in_flight[id]);
         self.in_flight.remove(id);
         if self.in_flight.is_empty() {
             // Resets the sums, which gather rounding errors.

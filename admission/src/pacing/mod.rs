@@ -15,6 +15,7 @@ mod model;
 mod peers;
 mod probe;
 mod replies;
+mod room;
 mod tuning;
 
 use serde::{Deserialize, Serialize};
@@ -22,8 +23,7 @@ use serde::{Deserialize, Serialize};
 use self::budget::PrefillBudget;
 use self::engine::Engine;
 pub(crate) use self::in_flight::InFlightId;
-pub(crate) use self::job::Job;
-use self::job::Load;
+pub(crate) use self::job::{Job, Load};
 pub use self::metrics::EngineReport;
 use self::model::Work;
 pub(crate) use self::peers::PeerLoad;
@@ -140,8 +140,7 @@ impl Pacer {
     /// Whether `job` could start now if the requests `without` were taken off the backend.
     pub fn gate(&self, job: &Job, without: &[InFlightId]) -> Gate {
         let (engine, peers) = (&self.engine, &self.engine.peers);
-        let removed = without.iter().map(|&id| engine.in_flight[id].job.load());
-        let own = removed.fold(engine.own_load(), |own, removed| own - removed);
+        let own = engine.own_load_without(without);
         let before = peers.total(own, peers.load);
         let is_relearning = own.sequences == 0.0
             && engine.now() > self.last_sent + TUNING.relearn_interval
@@ -185,11 +184,12 @@ impl Pacer {
         if engine.step_time(before * (after.sequences / before.sequences)) > target {
             return Gate::full(Bottleneck::StepTime);
         }
+        let spared: Seconds = without.iter().map(|&id| self.prefill_left(id)).sum();
         let repaid = match target.is_finite() {
-            true => -self.budget.credit / self.earning(target, before).max(1e-3),
+            true => -(self.budget.credit + spared) / self.earning(target, before).max(1e-3),
             false => 0.0,
         };
-        match repaid.max(engine.backlog() - TUNING.prefill_backlog) {
+        match repaid.max(engine.backlog() - spared - TUNING.prefill_backlog) {
             wait if wait > 1e-6 => Gate::Closed(Bottleneck::Prefill, wait),
             _ if after.sequences > slots => Gate::Closed(Bottleneck::Unproven, self.proof_wait()),
             _ => Gate::Open,
@@ -228,7 +228,7 @@ impl Pacer {
         1.0 + on_the_way / self.reply_steps.or(f64::INFINITY)
     }
 
-    fn kv_limit(&self) -> Option<f64> {
+    pub fn kv_limit(&self) -> Option<f64> {
         let probed = self.context.limit().map(|_| self.context.allowed(self.engine.now()));
         self.kv_tokens.map(|tokens| tokens * TUNING.kv_fill).or(probed)
     }

@@ -134,6 +134,7 @@ mod tests {
             queue_timeout: Span::default(),
             min_share,
             best_effort: false,
+            preemptible: None,
             objectives: Default::default(),
         };
         let summaries = gateways.iter().map(|demand| PoolSummary {

@@ -9,6 +9,7 @@ mod division;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::division::divide;
+use crate::PeerClass;
 
 /// Whether this gateway shares its backends with others, and with how many in all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,10 +63,16 @@ pub struct PoolSummary {
     /// Whether it has requests waiting or has just refused some.
     #[serde(rename = "is_pressed")]
     pub is_saturated: bool,
+    /// The highest class for which that holds.
+    pub saturated_class: Option<String>,
     /// For each backend in use, by name: the sequences and context tokens in flight, the same two
     /// for those that are decoding, and the fresh and cached prompt tokens sent per second.
     pub backends: Vec<(String, [f32; 6])>,
     /// Class, tenant, the tenant's weight, and the work a second that it asks for. Tenants
     /// beyond the largest are lumped together under the empty name.
     pub demand: Vec<(String, String, f32, f32)>,
+    /// For each backend in use, what each class has on it. Empty unless some class yields.
+    pub classes: Vec<(String, Vec<(String, PeerClass)>)>,
+    /// The backends that it keeps higher classes off, for the sake of a long prefill.
+    pub avoided: Vec<String>,
 }

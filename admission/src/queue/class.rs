@@ -6,6 +6,9 @@
 //!
 //! Within a tenant each key has its own queue. A key or tenant at its concurrency cap leaves the
 //! ranking, so it blocks nobody and costs nothing to skip.
+//!
+//! Paused requests go before all others, the longest paused first. They take no part of the queue's
+//! bounds, since no more can be paused than once ran.
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
@@ -17,6 +20,24 @@ use crate::registry::TenantId;
 use crate::request::QueueEntry;
 use crate::tickets::TicketSet;
 use crate::{KeyId, Seconds, Ticket};
+
+/// A waiter's place in its key's queue.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Turn {
+    Paused(u64, Ticket),
+    New(Ticket),
+}
+
+impl Turn {
+    fn of(ticket: Ticket, entry: &QueueEntry) -> Self {
+        entry.pause.map_or(Self::New(ticket), |pause| Self::Paused(pause, ticket))
+    }
+
+    fn ticket(self) -> Ticket {
+        let (Self::Paused(_, ticket) | Self::New(ticket)) = self;
+        ticket
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct ClassQueue {
@@ -38,7 +59,7 @@ pub(crate) struct ClassQueue {
     ready: Heap<(f64, u64)>,
     ready_work: f64,
     ready_weight: f64,
-    /// Flows with waiters, largest footprint per weight first.
+    /// Flows with new waiters, largest footprint per weight first.
     loads: Heap<f64>,
 }
 
@@ -53,12 +74,12 @@ struct Flow {
     first_key: Option<KeyId>,
     first_key_queue: KeyQueue,
     /// The waiters of its other keys, oldest first.
-    other_keys_waiters: TicketSet,
+    other_keys_waiters: TicketSet<Turn>,
     /// The [`footprint`] of all its waiters.
     footprint: f64,
     /// The first waiter of each key that is under its cap, newest first, and those keys' queued
     /// work.
-    heads: SmallVec<[Ticket; 1]>,
+    heads: SmallVec<[Turn; 1]>,
     open_work: f64,
     /// Its present part of the class's `ready_work`.
     counted: f64,
@@ -66,13 +87,13 @@ struct Flow {
 
 #[derive(Default)]
 struct KeyQueue {
-    tickets: TicketSet,
+    tickets: TicketSet<Turn>,
     work: f64,
     open: bool,
 }
 
 impl Flow {
-    fn newest(&self) -> Option<Ticket> {
+    fn newest(&self) -> Option<Turn> {
         self.first_key_queue.tickets.back().max(self.other_keys_waiters.back()).copied()
     }
 }
@@ -80,7 +101,7 @@ impl Flow {
 /// How much of the queue a request takes. Its bytes count as prompt tokens; otherwise a padded body
 /// could push others out and never be dropped itself.
 fn footprint(entry: &QueueEntry) -> f64 {
-    entry.cost + entry.bytes as f64 / 4.0
+    if entry.pause.is_some() { 0.0 } else { entry.cost + entry.bytes as f64 / 4.0 }
 }
 
 impl ClassQueue {
@@ -93,7 +114,7 @@ impl ClassQueue {
     }
 
     pub fn next(&self) -> Option<Ticket> {
-        self.flows[self.ready.first()?.1].heads.last().copied()
+        self.flows[self.ready.first()?.1].heads.last().map(|head| head.ticket())
     }
 
     pub fn ready_work(&self) -> f64 {
@@ -102,8 +123,11 @@ impl ClassQueue {
 
     /// `open` says whether the key's cap and the tenant's allow it to run.
     pub fn push(&mut self, now: Seconds, ticket: Ticket, entry: &QueueEntry, open: [bool; 2]) {
-        self.count += 1;
-        self.bytes += entry.bytes;
+        if entry.pause.is_none() {
+            self.count += 1;
+            self.bytes += entry.bytes;
+        }
+        let ticket = Turn::of(ticket, entry);
         if let Some(waiters) = self.other_keys_waiters(entry) {
             waiters.insert(ticket);
         }
@@ -115,8 +139,11 @@ impl ClassQueue {
     }
 
     pub fn remove(&mut self, now: Seconds, ticket: Ticket, entry: &QueueEntry) {
-        self.count -= 1;
-        self.bytes -= entry.bytes;
+        if entry.pause.is_none() {
+            self.count -= 1;
+            self.bytes -= entry.bytes;
+        }
+        let ticket = Turn::of(ticket, entry);
         if let Some(waiters) = self.other_keys_waiters(entry) {
             waiters.remove(ticket);
         }
@@ -157,7 +184,7 @@ impl ClassQueue {
     /// The greatest waiting footprint per weight, and the newest request of the tenant that has it.
     pub fn heaviest(&self) -> Option<(f64, Ticket)> {
         let (negated, at) = self.loads.first()?;
-        Some((-negated, self.flows[at].newest()?))
+        Some((-negated, self.flows[at].newest()?.ticket()))
     }
 
     /// The tenant's waiting footprint per weight, were `entry` added.
@@ -213,7 +240,7 @@ impl ClassQueue {
     }
 
     /// The flow's list of waiters for the entry's key, unless that is its first key.
-    fn other_keys_waiters(&mut self, entry: &QueueEntry) -> Option<&mut TicketSet> {
+    fn other_keys_waiters(&mut self, entry: &QueueEntry) -> Option<&mut TicketSet<Turn>> {
         let at = self.flow_index(entry);
         let flow = &mut self.flows[at];
         (flow.first_key != Some(entry.key)).then_some(&mut flow.other_keys_waiters)
@@ -240,13 +267,14 @@ impl ClassQueue {
         change(line, &mut flow.open);
         let after = offer(line);
         if before.map(|offer| offer.0) != after.map(|offer| offer.0) {
-            let place = |heads: &[Ticket], head| heads.partition_point(|&other| other > head);
+            let place = |heads: &[Turn], head| heads.partition_point(|&other| other > head);
             before.inspect(|&(head, _)| _ = flow.heads.remove(place(&flow.heads, head)));
             after.inspect(|&(head, _)| flow.heads.insert(place(&flow.heads, head), head));
         }
         flow.footprint += added_footprint;
         flow.open_work += after.map_or(0.0, |offer| offer.1) - before.map_or(0.0, |offer| offer.1);
-        self.loads.set(at, flow.newest().map(|_| -flow.footprint / flow.weight));
+        let may_be_dropped = matches!(flow.newest(), Some(Turn::New(_)));
+        self.loads.set(at, may_be_dropped.then(|| -flow.footprint / flow.weight));
         self.rank(now, at);
     }
 
@@ -264,7 +292,11 @@ impl ClassQueue {
         }
         let counted = if head.is_some() { flow.open_work } else { 0.0 };
         self.ready_work += counted - std::mem::replace(&mut flow.counted, counted);
-        self.ready.set(at, head.map(|head| (flow.counter, head.serial)));
+        let rank = |head: &Turn| match *head {
+            Turn::Paused(pause, _) => (f64::NEG_INFINITY, pause),
+            Turn::New(ticket) => (flow.counter, ticket.serial),
+        };
+        self.ready.set(at, head.map(rank));
         let backlogged = self.ready.first().is_some();
         if !backlogged {
             // Resets the sums, which gather rounding errors.

@@ -33,10 +33,20 @@ impl Queue {
         self.classes.iter().fold((0, 0), |sum, queue| (sum.0 + queue.count, sum.1 + queue.bytes))
     }
 
-    /// The request to run next, among those that their own caps allow.
+    /// The first request of the highest class, among those that their own caps allow.
     pub fn next(&self) -> Option<Ticket> {
-        let owed = self.classes.iter().filter(|queue| queue.owed > 0.0);
-        owed.chain(&self.classes).find_map(ClassQueue::next)
+        self.classes.iter().find_map(ClassQueue::next)
+    }
+
+    /// Whether a newcomer to this class would have a waiter before it.
+    pub fn has_waiter_before(&self, class: usize) -> bool {
+        self.classes[..=class].iter().any(|queue| queue.next().is_some())
+    }
+
+    /// Counts work that a running request has been given towards its class's minimum share.
+    pub fn delivered(&mut self, class: usize, work: f64) {
+        let owed = &mut self.classes[class].owed;
+        *owed = (*owed - work).max(0.0);
     }
 
     /// Accounts for a dispatch, after the request has left the queue.
@@ -44,13 +54,11 @@ impl Queue {
         for (class, queue) in self.classes.iter_mut().enumerate() {
             if class == entry.class {
                 queue.served(now, entry, waited);
-                // A class that is served beyond its minimum share goes at most one request into
-                // debt.
-                queue.owed = (queue.owed + (queue.min_share - 1.0) * entry.cost).max(-entry.cost);
+                queue.owed = (queue.owed + (queue.min_share - 1.0) * entry.cost).max(0.0);
             } else if queue.next().is_some() {
                 queue.owed += queue.min_share * entry.cost;
             } else {
-                queue.owed = queue.owed.min(0.0);
+                queue.owed = 0.0;
             }
         }
     }

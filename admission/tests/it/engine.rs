@@ -123,7 +123,7 @@ tenants: [{{name: a, keys: [{{name: k, KEY}}]}}, {{name: b, keys: [{{name: k, KE
         self.deliver();
         self.scrape();
         for event in self.rig.events() {
-            let (ticket, verdict) = event.into();
+            let (ticket, verdict) = decision(event);
             let ask = self.queued.remove(&ticket).unwrap();
             self.follow(ask, verdict);
         }

@@ -1,7 +1,7 @@
-//! Random arrivals, endings, cancels, retries, outages and reloads, checked after every step
-//! against books kept here.
+//! Random arrivals, endings, cancels, retries, revocations, outages and reloads, checked after
+//! every step against books kept here.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anteroom_admission::*;
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom, seq::IteratorRandom};
@@ -49,19 +49,72 @@ fn random_config(random: &mut StdRng, paced: bool) -> String {
     let classes = [
         "",
         "classes: [{name: batch, queue_timeout: 3s}, {name: standard, queue_timeout: 1s, min_share: 0.3}]",
+        "classes: [{name: interactive, queue_timeout: 0s}, {name: standard, queue_timeout: 1s, preemptible: true},
+          {name: batch, queue_timeout: 3s, best_effort: true}]",
     ];
     format!("{}\npools: [{pools}]\ntenants: [{tenants}]", classes.choose(random).unwrap())
+}
+
+const CLASSES: [&str; 3] = ["interactive", "standard", "batch"];
+
+/// A class that the configuration lacks counts as its lowest.
+fn known_class(rig: &Rig, name: &'static str) -> &'static str {
+    let is_lowest = |known: &&str| *known == rig.config.classes.last().unwrap().name;
+    rig.config.class_index(name).map_or(CLASSES.into_iter().find(is_lowest).unwrap(), |_| name)
 }
 
 struct Books {
     rig: Rig,
     waiting: BTreeMap<Ticket, Ask>,
     running: BTreeMap<Ticket, (Ask, BackendId)>,
+    /// Refused between two legs, and not yet finished.
+    refused: BTreeMap<Ticket, Ask>,
     health: HashMap<(usize, BackendId), Health>,
     charged: [u64; TENANTS],
+    /// Running requests that have been revoked, and those that must never be.
+    revoked: BTreeSet<Ticket>,
+    pinned: BTreeSet<Ticket>,
+    /// For each request that has been resumed: when it last was, and how often it was preempted.
+    resumed: HashMap<Ticket, (f64, u32)>,
+    preemptions: u32,
 }
 
 impl Books {
+    /// The class's place in the configuration, and whether it yields to a higher one.
+    fn class(&self, ask: &Ask) -> (usize, bool) {
+        let at = self.rig.config.class_index(ask.class).unwrap();
+        (at, at > 0 && self.rig.config.classes[at].is_preemptible())
+    }
+
+    fn pin(&mut self, ticket: Ticket) {
+        self.pinned.insert(ticket);
+        self.revoked.remove(&ticket);
+        self.rig.admission.pin(self.rig.now, ticket);
+    }
+
+    fn resume_unless_pinned(&mut self, ticket: Ticket, why: Interruption) {
+        if self.pinned.contains(&ticket) {
+            return self.pin(ticket);
+        }
+        let (ask, _) = self.running.remove(&ticket).unwrap();
+        self.revoked.remove(&ticket);
+        let (paused, cuts) = self.resumed.entry(ticket).or_default();
+        (*paused, *cuts) = (self.rig.now, *cuts + u32::from(why == Interruption::Revoked));
+        let verdict = self.rig.admission.resume(self.rig.now, ticket, why, 3);
+        self.decided(ticket, ask, verdict);
+    }
+
+    /// Follows the decision on a request that already has a ticket.
+    fn decided(&mut self, ticket: Ticket, ask: Ask, verdict: Verdict) {
+        if let Verdict::Refuse(refusal) = verdict
+            && self.resumed.contains_key(&ticket)
+        {
+            assert!(![Reason::QueueFull, Reason::Overloaded].contains(&refusal.reason));
+            self.refused.insert(ticket, ask);
+        }
+        self.follow(ask, verdict);
+    }
+
     fn count(&self, matches: impl Fn(&Ask, BackendId) -> bool) -> u32 {
         self.running.values().filter(|(ask, backend)| matches(ask, *backend)).count() as u32
     }
@@ -101,29 +154,52 @@ impl Books {
 
     fn check(&mut self) {
         for event in self.rig.events() {
-            let (ticket, verdict) = event.into();
+            if let Event::Revoke(ticket) = event {
+                let (ask, _) = self.running[&ticket];
+                assert!(self.class(&ask).1 && !self.pinned.contains(&ticket), "it may not be cut");
+                assert!(self.revoked.insert(ticket), "it was revoked twice");
+                continue;
+            }
+            let (ticket, verdict) = decision(event);
             let ask =
                 self.waiting.remove(&ticket).expect("an event for a request that was not waiting");
-            self.follow(ask, verdict);
+            self.decided(ticket, ask, verdict);
         }
-        assert_eq!(self.rig.admission.outstanding(), self.waiting.len() + self.running.len());
-        for ask in self.waiting.values().filter(|ask| self.own_caps_allow(ask)) {
+        let live = self.waiting.len() + self.running.len() + self.refused.len();
+        assert_eq!(self.rig.admission.outstanding(), live);
+        let pauses = self.waiting.keys().filter_map(|ticket| self.resumed.get(ticket));
+        assert!(
+            pauses.into_iter().all(|pause| self.rig.now <= pause.0 + 120.0),
+            "a pause has no end"
+        );
+        // A class that yields may be held, and with it those below.
+        let unheld = |ask: &Ask| {
+            let classes = &self.rig.config.classes[..=self.class(ask).0];
+            !classes.iter().skip(1).any(|class| class.is_preemptible())
+        };
+        for ask in self.waiting.values().filter(|ask| self.own_caps_allow(ask) && unheld(ask)) {
             // A paced backend may hold back, but never while it has nothing to do.
             let cap = self.rig.config.pools[ask.pool].max_concurrency_per_backend.unwrap_or(1);
             let up = self.rig.backends[ask.pool]
                 .iter()
                 .filter(|&&id| self.health.get(&(ask.pool, id)) != Some(&Health::Down));
+            // The first waiter may be keeping off a backend that has just failed it.
+            let excused = self.waiting.keys().any(|ticket| self.resumed.contains_key(ticket));
             assert!(
-                up.into_iter().all(|&id| self.load(ask.pool, id) >= cap),
+                up.filter(|&&id| self.load(ask.pool, id) < cap).count() <= usize::from(excused),
                 "a backend is idle while a request waits"
             );
         }
     }
 
     fn end(&mut self, ticket: Ticket, ending: Ending) {
-        let ask =
-            self.running.remove(&ticket).map(|run| run.0).or(self.waiting.remove(&ticket)).unwrap();
+        let ask = self.running.remove(&ticket).map(|run| run.0).or(self.waiting.remove(&ticket));
+        let ask = ask.or(self.refused.remove(&ticket)).unwrap();
+        self.revoked.remove(&ticket);
         let paid = self.rig.finish(ticket, ending);
+        assert_eq!(paid.preemptions, self.resumed.remove(&ticket).map_or(0, |pause| pause.1));
+        assert!([0, ask.prompt].contains(&paid.prompt), "the prompt is not paid for once");
+        self.preemptions += paid.preemptions;
         self.charged[ask.tenant] += paid.prompt + paid.output;
     }
 
@@ -131,13 +207,13 @@ impl Books {
         let some_running =
             self.running.iter().choose(random).map(|(&ticket, &(ask, _))| (ticket, ask));
         let now = self.rig.now;
-        match (random.random_range(0..100), some_running) {
+        match (random.random_range(0..120), some_running) {
             (0..40, _) => {
-                let class = ["interactive", "standard", "batch"].choose(random).unwrap();
+                let class = known_class(&self.rig, CLASSES.choose(random).unwrap());
                 let [tenant, key, pool] =
                     [TENANTS, 2, 2].map(|count| random.random_range(0..count));
-                let ask =
-                    Ask { tenant, key, pool, class, prompt: random.random_range(1..900), ..ASK };
+                let (prompt, resumable) = (random.random_range(1..900), random.random_bool(0.8));
+                let ask = Ask { tenant, key, pool, class, prompt, resumable, ..ASK };
                 let verdict = self.rig.ask(ask);
                 self.follow(ask, verdict);
             }
@@ -155,13 +231,15 @@ impl Books {
                     .unwrap(),
                 );
             }
-            (58..70, Some((ticket, _))) => {
+            (58..70, Some((ticket, ask))) => {
+                self.pinned.extend(Some(ticket).filter(|_| !ask.resumable));
                 self.rig.admission.progress(now, ticket, random.random_range(1..20))
             }
             (70..74, Some((ticket, ask))) => {
                 self.running.remove(&ticket);
+                self.revoked.remove(&ticket);
                 let verdict = self.rig.admission.retry(now, ticket);
-                self.follow(ask, verdict);
+                self.decided(ticket, ask, verdict);
             }
             (74..80, _) => self
                 .waiting
@@ -172,6 +250,10 @@ impl Books {
                 .for_each(|ticket| self.end(ticket, Ending::Unsent)),
             (80..82, _) => {
                 self.rig.reload(&random_config(random, paced));
+                let running = self.running.values_mut().map(|run| &mut run.0);
+                for ask in running.chain(self.waiting.values_mut()) {
+                    ask.class = known_class(&self.rig, ask.class);
+                }
                 self.health.retain(|(pool, id), _| self.rig.backends[*pool].contains(id));
             }
             (82..86, _) => {
@@ -183,13 +265,30 @@ impl Books {
                 self.health.insert((pool, id), health);
                 self.rig.admission.set_health(now, self.rig.ids.pools[pool], id, health);
             }
+            (100..112, _) => {
+                if let Some(&ticket) = self.revoked.iter().choose(random) {
+                    self.resume_unless_pinned(ticket, Interruption::Revoked);
+                }
+            }
+            (112..115, Some((ticket, _))) => {
+                let whys =
+                    [Interruption::Revoked, Interruption::BackendFailed, Interruption::PartDone];
+                self.resume_unless_pinned(ticket, *whys.choose(random).unwrap());
+            }
+            (115, Some((ticket, _))) => self.pin(ticket),
+            (116..120, _) => {
+                if let Some(&ticket) = self.refused.keys().next() {
+                    self.end(ticket, Ending::Interrupted(None));
+                }
+            }
             _ => self.rig.pass(random.random_range(0.0..0.4)),
         }
         self.check();
     }
 }
 
-fn run(seed: u64, paced: bool) {
+/// Returns how many preemptions there were.
+fn run(seed: u64, paced: bool) -> u32 {
     let mut random = StdRng::seed_from_u64(seed);
     let rig = Rig::new(&random_config(&mut random, paced));
     let mut books = Books {
@@ -198,6 +297,11 @@ fn run(seed: u64, paced: bool) {
         running: BTreeMap::new(),
         health: HashMap::new(),
         charged: [0; TENANTS],
+        refused: BTreeMap::new(),
+        revoked: BTreeSet::new(),
+        pinned: BTreeSet::new(),
+        resumed: HashMap::new(),
+        preemptions: 0,
     };
     for tenant in 0..TENANTS {
         let ticket = books.rig.run(Ask { tenant, ..ASK });
@@ -207,7 +311,9 @@ fn run(seed: u64, paced: bool) {
         );
     }
     (0..1500).for_each(|_| books.step(&mut random, paced));
-    while let Some(&ticket) = books.waiting.keys().chain(books.running.keys()).next() {
+    while let Some(&ticket) =
+        books.waiting.keys().chain(books.running.keys()).chain(books.refused.keys()).next()
+    {
         books.end(ticket, Ending::Interrupted(None));
         books.check();
     }
@@ -235,14 +341,15 @@ fn run(seed: u64, paced: bool) {
             "seed {seed}: tokens leaked"
         );
     }
+    books.preemptions
 }
 
 #[test]
 fn fixed_caps_hold_and_nothing_leaks_or_idles() {
-    (0..40).for_each(|seed| run(seed, false));
+    assert!((0..40).map(|seed| run(seed, false)).sum::<u32>() > 400);
 }
 
 #[test]
 fn the_same_holds_with_pacing() {
-    (0..20).for_each(|seed| run(seed, true));
+    assert!((0..20).map(|seed| run(seed, true)).sum::<u32>() > 200);
 }

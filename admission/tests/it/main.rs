@@ -5,5 +5,6 @@ mod fairness;
 mod invariants;
 mod limits;
 mod pacing;
+mod preemption;
 mod queueing;
 mod rig;

@@ -30,6 +30,8 @@ pub struct Ask {
     pub output: u64,
     pub bytes: u64,
     pub reply: Reply,
+    pub resumable: bool,
+    pub parts: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,7 +51,18 @@ pub const ASK: Ask = Ask {
     output: 10,
     bytes: 100,
     reply: Reply::Streamed,
+    resumable: true,
+    parts: 1,
 };
+
+/// The decision that an event brings to a waiter.
+pub fn decision(event: Event) -> (Ticket, Verdict) {
+    match event {
+        Event::Run(grant) => (grant.ticket, Verdict::Run(grant)),
+        Event::Refuse(ticket, refusal) => (ticket, Verdict::Refuse(refusal)),
+        Event::Revoke(_) => panic!("{event:?}"),
+    }
+}
 
 impl Ask {
     pub fn served(&self) -> Ending {
@@ -97,6 +110,8 @@ impl Rig {
             prefix: Prefix::default(),
             bytes: ask.bytes,
             streamed: ask.reply != Reply::Whole,
+            resumable: ask.resumable,
+            parts: ask.parts,
             max_wait: None,
             is_retry: false,
             payment: Payment::Local,

@@ -44,6 +44,8 @@ fn measure(tenants: usize) -> f64 {
             prefix,
             bytes: 1000,
             streamed: false,
+            resumable: true,
+            parts: 1,
             max_wait: None,
             is_retry: false,
             payment: Payment::Local,

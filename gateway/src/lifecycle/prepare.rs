@@ -79,6 +79,8 @@ impl Prepared {
             prefix: std::mem::take(&mut self.prefix),
             bytes: self.bytes,
             streamed: self.streamed,
+            resumable: true,
+            parts: 1,
             max_wait: options.max_wait,
             is_retry: options.is_retry,
             payment: Payment::Local,

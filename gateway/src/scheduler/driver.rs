@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anteroom_admission::{
-    Admission, Arrival, BackendId, CapScope, Ending, EngineReport, Grant, Health, Ids, KeyId,
-    PoolId, PoolSignals, Quota, Reason, Refusal, Seconds, Settlement, Sharing, Summary, Ticket,
-    Verdict,
+    Admission, Arrival, BackendId, CapScope, Ending, EngineReport, Event, Grant, Health, Ids,
+    KeyId, PoolId, PoolSignals, Quota, Reason, Refusal, Seconds, Settlement, Sharing, Summary,
+    Ticket, Verdict,
 };
 use anteroom_config::Config;
 use foldhash::HashMap;
@@ -72,7 +72,11 @@ impl Driver {
         // Read under the lock, so that time never goes backwards for admission.
         let result = change(&mut state, self.uptime());
         while let Some(event) = state.admission.poll_event() {
-            let (ticket, verdict) = event.into();
+            let (ticket, verdict) = match event {
+                Event::Run(grant) => (grant.ticket, Verdict::Run(grant)),
+                Event::Refuse(ticket, refusal) => (ticket, Verdict::Refuse(refusal)),
+                Event::Revoke(_) => continue,
+            };
             if let Some(waiter) = state.waiters.remove(&ticket) {
                 // This fails if the client has just left. Its permit then finishes the ticket.
                 let _ = waiter.send(state.decision(verdict));

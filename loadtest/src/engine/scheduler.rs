@@ -141,11 +141,16 @@ impl Scheduler {
         self.waiting.push_back(fresh);
     }
 
-    pub(super) fn abort(&mut self, id: u64) {
-        match self.running.iter().position(|sequence| sequence.request.id == id) {
-            Some(at) => self.running.remove(at).release(&mut self.cache),
-            None => self.waiting.retain(|sequence| sequence.request.id != id),
-        }
+    /// Returns the tokens that had been computed for it.
+    pub(super) fn abort(&mut self, id: u64) -> u32 {
+        let Some(at) = self.running.iter().position(|sequence| sequence.request.id == id) else {
+            self.waiting.retain(|sequence| sequence.request.id != id);
+            return 0;
+        };
+        let mut sequence = self.running.remove(at);
+        let computed = sequence.computed;
+        sequence.release(&mut self.cache);
+        computed
     }
 
     /// Plans a step and returns how long it takes, or `None` if there is nothing to do.

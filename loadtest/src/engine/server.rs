@@ -112,10 +112,11 @@ impl Server {
         Ok(())
     }
 
-    pub fn abort(&mut self, id: u64) {
+    /// Returns the tokens that had been computed for it.
+    pub fn abort(&mut self, id: u64) -> u32 {
         self.delayed.retain(|request| request.id != id);
         self.prefilling.remove(&id);
-        self.engines.iter_mut().for_each(|engine| engine.scheduler.abort(id));
+        self.engines.iter_mut().map(|engine| engine.scheduler.abort(id)).sum()
     }
 
     pub fn next_event(&self) -> Option<Seconds> {

@@ -89,15 +89,20 @@ fn concurrency(scorer: &Scorer, samples: &[Sample]) -> f64 {
         / (scorer.window.end - scorer.window.start)
 }
 
+/// An objective between tokens that suits the engine's speed.
+pub fn inter_token_objective(profile: &Profile) -> Span {
+    let objective = OBJECTIVE_IN_STEPS * profile.step_times.decode_time(8.0, 1024.0);
+    Span::from_millis((1e3 * objective.max(INTER_TOKEN)).round() as u64)
+}
+
 impl Cell {
     pub fn new(profile: &Profile, shape: Shape, seeds: u64) -> Self {
         let (profile, trace) = (shape.apply(profile.clone()), shape.traffic().generate(1));
-        let objective = OBJECTIVE_IN_STEPS * profile.step_times.decode_time(8.0, 1024.0);
         Self {
             table: profile.name.clone(),
             shape,
             capacity: trace.capacity(&profile),
-            inter_token: Span::from_millis((1e3 * objective.max(INTER_TOKEN)).round() as u64),
+            inter_token: inter_token_objective(&profile),
             profile,
             trace,
             seeds,

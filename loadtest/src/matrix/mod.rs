@@ -4,7 +4,7 @@
 mod cell;
 mod shape;
 
-pub use self::cell::{Baselines, Cell, Paced};
+pub use self::cell::{Baselines, Cell, Paced, inter_token_objective};
 pub use self::shape::Shape;
 use crate::report::table;
 use crate::score::{quantile, sorted};

@@ -100,7 +100,7 @@ impl Driver {
     pub fn shut_down(&self) {
         let state = &mut *self.state.lock();
         state.is_shut_down = true;
-        state.listeners.drain().for_each(|(id, _)| state.server.abort(id));
+        state.listeners.drain().for_each(|(id, _)| _ = state.server.abort(id));
     }
 
     pub async fn run(&self) {

@@ -114,6 +114,7 @@ impl Report {
             "TTFT p50 / p95",
             "Per token p95",
             "Not served",
+            "Preempted / continued / recomputed",
         ];
         let row = |label: String, summary: &Summary| {
             let errors = summary
@@ -135,6 +136,12 @@ impl Report {
                     .inter_token
                     .map_or("-".to_owned(), |[_, p95, _]| format!("{:.1} ms", p95 * 1000.0)),
                 errors.collect::<Vec<_>>().join(", "),
+                format!(
+                    "{} / {} / {}",
+                    summary.preemptions,
+                    summary.continuations,
+                    percent(summary.recomputed_share)
+                ),
             ]
         };
         let mut rows = vec![header.map(str::to_owned).to_vec()];
@@ -142,6 +149,9 @@ impl Report {
             rows.push(row(run.label.clone(), &run.summary));
             let tenants = run.tenants.iter().filter(|_| run.tenants.len() > 1).take(MOST_TENANTS);
             rows.extend(tenants.map(|tenant| row(format!("- {}", tenant.name), &tenant.summary)));
+        }
+        if self.runs.iter().all(|run| run.summary.preemptions + run.summary.continuations == 0) {
+            rows.iter_mut().for_each(|row| _ = row.pop());
         }
         rows
     }

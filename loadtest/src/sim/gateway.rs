@@ -4,14 +4,15 @@ use std::io;
 use std::path::Path;
 
 use anteroom_admission::{
-    Admission, Arrival, BackendId, KeyId, Payment, PoolId, Prefix, Seconds, Shape, Ticket, Verdict,
+    Admission, Arrival, BackendId, Ending, KeyId, Payment, PoolId, Prefix, Seconds, Shape, Ticket,
+    Verdict,
 };
-use anteroom_config::{Config, Host, Source, Span};
+use anteroom_config::{Class, Config, Host, Source, Span};
 use anyhow::{Context, ensure};
 use foldhash::HashMap;
 
-use super::Setup;
 use super::aimd::Aimd;
+use super::{Delivery, Setup};
 use crate::engine::Server;
 use crate::score::Sample;
 use crate::stable_hash;
@@ -20,6 +21,8 @@ use crate::traffic::{BLOCK_TOKENS, Client, Planned};
 /// It differs from the figure that admission starts from, so that admission has to calibrate.
 /// Prompts that share no prefix also vary by up to a fifth either way.
 pub const BYTES_PER_TOKEN: f64 = 3.6;
+/// The gateway sends a preemptible call for embeddings in parts of about this many inputs.
+const INPUTS_PER_PART: u32 = 4;
 
 /// Reads a configuration for simulation, where its secrets are not needed.
 pub fn config_from(text: &str, path: &Path) -> anyhow::Result<Config> {
@@ -62,14 +65,14 @@ pub struct Gateway {
     pub pool: PoolId,
     /// Each backend, with the index of its server.
     pub backends: Vec<(BackendId, usize)>,
-    /// The request behind each waiting ticket.
-    pub waiting: HashMap<Ticket, usize>,
+    /// The request behind each ticket.
+    pub requests: HashMap<Ticket, usize>,
     reads_metrics: bool,
     /// The limiter, and the configuration through which it sets the cap.
     aimd: Option<(Aimd, Config)>,
     pool_index: usize,
     /// By client: its tenant's first key, and its class.
-    callers: Vec<(KeyId, String)>,
+    callers: Vec<(KeyId, Class)>,
 }
 
 impl Gateway {
@@ -85,10 +88,8 @@ impl Gateway {
                 .as_ref()
                 .or(tenant.keys.first()?.class.as_ref())
                 .or(tenant.class.as_ref());
-            Some((
-                ids.keys[at][0],
-                class.unwrap_or(&config.classes[config.default_class()].name).clone(),
-            ))
+            let class = class.and_then(|name| config.class_index(name));
+            Some((ids.keys[at][0], config.classes[class.unwrap_or(config.default_class())].clone()))
         };
         let pool = &config.pools[setup.pool];
         Self {
@@ -96,7 +97,7 @@ impl Gateway {
             admission,
             pool: ids.pools[setup.pool],
             backends: Vec::new(),
-            waiting: HashMap::default(),
+            requests: HashMap::default(),
             reads_metrics: pool.engine_metrics && pool.max_concurrency_per_backend.is_none(),
             aimd: setup.aimd.then(|| (Aimd::default(), config.clone())),
             pool_index: setup.pool,
@@ -130,6 +131,27 @@ impl Gateway {
         aimd.observe(is_met, running as f64);
     }
 
+    /// In a preemptible class, even a reply that is wanted whole is streamed from the engine.
+    pub fn delivery(&self, setup: &Setup, planned: &Planned) -> Delivery {
+        let is_streamed = setup.streamed || self.callers[planned.client].1.is_preemptible();
+        match setup.deliveries.get(planned.client) {
+            _ if planned.is_embedding() => Delivery::Whole,
+            Some(&delivery) => delivery,
+            None if is_streamed => Delivery::Resumable,
+            None => Delivery::Whole,
+        }
+    }
+
+    pub fn parts(&self, planned: &Planned) -> u32 {
+        let is_split = planned.is_embedding() && self.callers[planned.client].1.is_preemptible();
+        if is_split { planned.prompt.div_ceil(INPUTS_PER_PART * BLOCK_TOKENS) } else { 1 }
+    }
+
+    pub fn finish(&mut self, now: Seconds, ticket: Ticket, ending: Ending) {
+        self.requests.remove(&ticket);
+        self.admission.finish(now, ticket, ending);
+    }
+
     pub fn arrive(
         &mut self,
         now: Seconds,
@@ -156,12 +178,14 @@ impl Gateway {
         let arrival = Arrival {
             key: *key,
             pool: self.pool,
-            class,
+            class: &class.name,
             model: "",
             shape,
             prefix,
             bytes: shape.text_bytes,
-            streamed: setup.streamed && !planned.is_embedding(),
+            streamed: self.delivery(setup, planned) != Delivery::Whole,
+            resumable: self.delivery(setup, planned) != Delivery::Unresumable,
+            parts: self.parts(planned),
             max_wait: None,
             is_retry,
             payment: Payment::Local,

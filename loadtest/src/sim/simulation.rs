@@ -1,11 +1,16 @@
 //! The event loop that joins clients, gateways and servers.
 
-use anteroom_admission::{Ending, Refusal, Seconds, Signals, Summary, Ticket, Usage, Verdict};
+use std::ops::Range;
+
+use anteroom_admission::{
+    self as admission, Ending, Health, Interruption, Refusal, Seconds, Signals, Summary, Ticket,
+    Usage, Verdict,
+};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-use super::Setup;
 use super::gateway::Gateway;
 use super::progress::Progress;
+use super::{Delivery, Setup};
 use crate::engine::{self, Profile, Server, Token};
 use crate::event_queue::EventQueue;
 use crate::score::{Outcome, Record, Sample};
@@ -24,7 +29,7 @@ const DRAIN_PER_TOKEN: Seconds = 0.2;
 /// A sequence's id is its request's index, shifted by this, plus its place in the request.
 const SEQUENCE_BITS: u32 = 16;
 
-enum Event {
+pub(super) enum Event {
     /// A client sends this request again.
     Retry(usize),
     /// This server has something due.
@@ -34,31 +39,43 @@ enum Event {
     /// This gateway publishes its summary and reads the others'.
     Publish(usize),
     Slowdown(f64),
+    /// This server restarts, or is back.
+    Restart(usize),
+    Recover(usize),
 }
 
-/// The state of a request that a server holds.
+/// The state of a request that has been given a server.
 #[derive(Clone, Default)]
-struct Running {
-    ticket: Option<Ticket>,
+pub(super) struct Running {
+    pub ticket: Option<Ticket>,
+    /// Where its present leg runs, and as which sequences.
+    pub server: Option<usize>,
+    pub ids: Range<u64>,
+    pub is_resumed: bool,
+    /// The output that its present leg carries as prompt, and the tokens that the server had
+    /// computed for the leg before.
+    pub kept: u32,
+    pub dropped: u32,
+    parts_done: usize,
     sequences_left: usize,
     progress: Progress,
 }
 
 pub struct Simulation<'a> {
-    setup: &'a Setup,
+    pub(super) setup: &'a Setup,
     planned: &'a [Planned],
     /// By request.
-    records: Vec<Record>,
-    running: Vec<Running>,
+    pub(super) records: Vec<Record>,
+    pub(super) running: Vec<Running>,
     arrived: usize,
     /// How many of the requests scheduled before the window's end have yet to end.
     unfinished: usize,
-    now: Seconds,
-    events: EventQueue<Event>,
-    gateways: Vec<Gateway>,
+    pub(super) now: Seconds,
+    pub(super) events: EventQueue<Event>,
+    pub(super) gateways: Vec<Gateway>,
     /// What each gateway last published.
     summaries: Vec<Summary>,
-    servers: Vec<Server>,
+    pub(super) servers: Vec<Server>,
     /// By server, the time of its next [`Event::Wake`].
     wakes: Vec<Option<Seconds>>,
     /// A buffer that is reused for each step's tokens.
@@ -83,6 +100,9 @@ impl<'a> Simulation<'a> {
         }
         if let Some((at, factor)) = setup.slowdown {
             events.push(at, Event::Slowdown(factor));
+        }
+        if let Some(interval) = setup.restart_every {
+            events.push(interval, Event::Restart(0));
         }
         let mut simulation = Self {
             setup,
@@ -181,11 +201,22 @@ impl<'a> Simulation<'a> {
             Some(Event::Slowdown(factor)) => {
                 self.servers.iter_mut().for_each(|server| server.slow_down(factor));
             }
+            Some(Event::Restart(server)) => {
+                self.restart(server);
+                let next = self.now + self.setup.restart_every.unwrap_or(f64::INFINITY);
+                self.events.push(next, Event::Restart((server + 1) % self.servers.len()));
+            }
+            Some(Event::Recover(server)) => self.set_health(server, Health::Up),
             None => {}
         }
     }
 
-    fn gateway_of(&self, request: usize) -> usize {
+    pub(super) fn delivery(&self, request: usize) -> Delivery {
+        let gateway = self.gateways.get(self.gateway_of(request));
+        gateway.map_or(Delivery::Unresumable, |it| it.delivery(self.setup, &self.planned[request]))
+    }
+
+    pub(super) fn gateway_of(&self, request: usize) -> usize {
         self.planned[request].client % self.setup.gateways
     }
 
@@ -206,29 +237,48 @@ impl<'a> Simulation<'a> {
         }
     }
 
-    /// Acts on what the gateways have decided about waiting requests.
+    /// Acts on what the gateways have decided about requests that wait or run.
     fn apply_decisions(&mut self) {
         while let Some((gateway, event)) = self
             .gateways
             .iter_mut()
             .find_map(|gateway| gateway.admission.poll_event().map(|event| (gateway, event)))
         {
-            let (ticket, verdict) = event.into();
-            if let Some(request) = gateway.waiting.remove(&ticket) {
-                self.apply(request, verdict);
+            let (ticket, verdict) = match event {
+                admission::Event::Run(grant) => (grant.ticket, Some(Verdict::Run(grant))),
+                admission::Event::Refuse(ticket, refusal) => {
+                    (ticket, Some(Verdict::Refuse(refusal)))
+                }
+                admission::Event::Revoke(ticket) => (ticket, None),
+            };
+            match (gateway.requests.get(&ticket), verdict) {
+                (Some(&request), Some(verdict)) => self.apply(request, verdict),
+                (Some(&request), None) => self.revoke(request),
+                (None, _) => {}
             }
         }
     }
 
-    fn apply(&mut self, request: usize, verdict: Verdict) {
+    pub(super) fn apply(&mut self, request: usize, verdict: Verdict) {
         let at = self.gateway_of(request);
         let gateway = &mut self.gateways[at];
         match verdict {
-            Verdict::Wait(ticket) => _ = gateway.waiting.insert(ticket, request),
+            Verdict::Wait(ticket) => {
+                gateway.requests.insert(ticket, request);
+                self.running[request].ticket = Some(ticket);
+            }
             Verdict::Refuse(Refusal { reason, retry_after, .. }) => {
-                self.refused(request, reason.code(), Some(retry_after))
+                if let Some(ticket) = self.running[request].ticket.take() {
+                    gateway.finish(self.now, ticket, Ending::Interrupted(None));
+                }
+                match self.running[request].is_resumed {
+                    true => self
+                        .end(request, Outcome::Failed(format!("paused, then {}", reason.code()))),
+                    false => self.refused(request, reason.code(), Some(retry_after)),
+                }
             }
             Verdict::Run(grant) => {
+                gateway.requests.insert(grant.ticket, request);
                 let server = gateway.backends.iter().find(|backend| backend.0 == grant.backend);
                 let server = server.map_or(0, |backend| backend.1);
                 self.send(request, server, Some(grant.ticket));
@@ -249,18 +299,28 @@ impl<'a> Simulation<'a> {
         }
     }
 
-    fn end(&mut self, request: usize, outcome: Outcome) {
+    pub(super) fn end(&mut self, request: usize, outcome: Outcome) {
         (self.records[request].outcome, self.records[request].ended) = (outcome, Some(self.now));
         self.unfinished -= usize::from(self.planned[request].at < self.setup.window.end);
     }
 
     fn send(&mut self, request: usize, server: usize, ticket: Option<Ticket>) {
         let first_id = (request as u64) << SEQUENCE_BITS;
-        let sequences = self.planned[request].sequences(first_id, self.servers[server].profile());
+        let mut sequences =
+            self.planned[request].sequences(first_id, self.servers[server].profile());
+        let (parts, running) = (self.parts(request), &mut self.running[request]);
+        let [from, to] = [0, 1].map(|more| sequences.len() * (running.parts_done + more) / parts);
+        sequences.truncate(to);
+        sequences.drain(..from);
+        for sequence in &mut sequences {
+            sequence.prompt += running.kept;
+            sequence.output -= running.kept;
+        }
         self.records[request].outcome = Outcome::Unfinished;
-        self.running[request] =
-            Running { ticket, sequences_left: sequences.len(), progress: Progress::default() };
+        (running.ticket, running.ids) = (ticket, first_id + from as u64..first_id + to as u64);
+        (running.sequences_left, running.progress) = (sequences.len(), Progress::default());
         let Err(refusal) = self.servers[server].submit(self.now, sequences) else {
+            running.server = Some(server);
             return self.schedule_wake(server);
         };
         let at = self.gateway_of(request);
@@ -273,11 +333,16 @@ impl<'a> Simulation<'a> {
             (engine::Refusal::QueueFull, None) => self.refused(request, "503", None),
             (engine::Refusal::TooLong, held) => {
                 if let Some((gateway, ticket)) = held {
-                    gateway.admission.finish(self.now, ticket, Ending::Rejected);
+                    gateway.finish(self.now, ticket, Ending::Rejected);
                 }
                 self.end(request, Outcome::Failed("longer than the context".to_owned()));
             }
         }
+    }
+
+    fn parts(&self, request: usize) -> usize {
+        let gateway = self.gateways.get(self.gateway_of(request));
+        gateway.map_or(1, |gateway| gateway.parts(&self.planned[request]) as usize)
     }
 
     fn schedule_wake(&mut self, server: usize) {
@@ -306,34 +371,44 @@ impl<'a> Simulation<'a> {
     fn deliver(&mut self, token: Token, held: usize) {
         let request = (token.id >> SEQUENCE_BITS) as usize;
         let (planned, at) = (&self.planned[request], self.gateway_of(request));
+        let is_streamed = self.delivery(request) != Delivery::Whole;
         let (record, running) = (&mut self.records[request], &mut self.running[request]);
         running.sequences_left -= usize::from(token.is_last);
         let is_done = running.sequences_left == 0;
         if planned.is_embedding() && !is_done {
             return;
         }
-        let output = token.number.min(planned.output);
-        record.progress(self.now, output, &self.setup.window);
-        record.cached = token.cached;
-        let ticket = running.ticket;
+        // What the server still had in its cache was not computed again after all.
+        record.recomputed -= std::mem::take(&mut running.dropped).min(token.cached);
+        let (output, ticket) = ((running.kept + token.number).min(planned.output), running.ticket);
+        if record.first_token.is_none() {
+            record.cached = token.cached;
+        }
+        if !planned.is_embedding() && output > record.tokens {
+            record.progress(self.now, output, &self.setup.window);
+        }
         if let Some(ticket) = ticket
-            && self.setup.streamed
+            && is_streamed
             && token.ends_chunk
-            && output > 0
-            && let Some(more) = running.progress.on_chunk(self.now, output, is_done)
+            && let Some(more) = running.progress.on_chunk(self.now, token.number, is_done)
         {
             self.gateways[at].admission.progress(self.now, ticket, more);
         }
         if !is_done {
             return;
         }
+        (running.server, running.parts_done) = (None, running.parts_done + 1);
+        if running.parts_done < self.parts(request) {
+            return self.resume(request, Interruption::PartDone);
+        }
+        self.records[request].progress(self.now, output, &self.setup.window);
         self.end(request, Outcome::Served);
         if let Some(ticket) = ticket {
             // Like vLLM by default, the server does not say what it found cached.
             let usage =
                 Usage { prompt: planned.prompt.into(), output: output.into(), cached: None };
             let gateway = &mut self.gateways[at];
-            gateway.admission.finish(self.now, ticket, Ending::Served(Some(usage)));
+            gateway.finish(self.now, ticket, Ending::Served(Some(usage)));
             gateway.adjust_aimd(&Sample { planned, record: &self.records[request] }, held);
         }
     }

@@ -135,12 +135,12 @@ impl<'a> Trial<'a> {
         self.with_pool(|pool| pool.max_concurrency_per_backend = Some(cap))
     }
 
-    /// The median over seeds of each figure that `measure` takes from a run.
-    pub fn median_by<const N: usize>(
+    /// What `measure` takes from the run of each seed.
+    pub fn runs<T: Send>(
         &self,
         seeds: u64,
-        measure: impl Fn(&Scorer, &[Sample]) -> [f64; N] + Sync,
-    ) -> [f64; N] {
+        measure: impl Fn(&Scorer, &[Sample]) -> T + Sync,
+    ) -> Vec<T> {
         let run = |seed| {
             let (planned, setup) = ((self.traffic)(seed), Setup { seed, ..self.setup.clone() });
             let records = Simulation::new(&setup, &planned).finish();
@@ -153,7 +153,16 @@ impl<'a> Trial<'a> {
             };
             measure(&scorer, &samples(&planned, &records))
         };
-        let runs: Vec<[f64; N]> = (1..=seeds).into_par_iter().map(run).collect();
+        (1..=seeds).into_par_iter().map(run).collect()
+    }
+
+    /// The median over seeds of each figure that `measure` takes from a run.
+    pub fn median_by<const N: usize>(
+        &self,
+        seeds: u64,
+        measure: impl Fn(&Scorer, &[Sample]) -> [f64; N] + Sync,
+    ) -> [f64; N] {
+        let runs = self.runs(seeds, measure);
         std::array::from_fn(|at| quantile(&sorted(runs.iter().map(|run| run[at])), 0.5))
     }
 

@@ -1,0 +1,141 @@
+//! Revokes the permits of preemptible classes when a higher class needs their room.
+//!
+//! Room is short when a waiter finds every gate closed ([`Admission::make_room`]), or when a
+//! backend has grown too full for the higher requests that are on it ([`Admission::review`]).
+
+use super::Admission;
+use super::victims::Victims;
+use crate::pacing::InFlightId;
+use crate::priority::POLICY;
+use crate::{BackendId, Event, PoolId, Seconds, Ticket};
+
+impl Admission {
+    /// The client has seen part of a reply that cannot be continued, so it must run to its end.
+    /// In answer to an [`Event::Revoke`], another victim is chosen.
+    pub fn pin(&mut self, now: Seconds, ticket: Ticket) {
+        self.note_time(now);
+        let Some(pool) = self.request(ticket).map(|request| request.pool) else { return };
+        let request = &mut self.requests[ticket.slot];
+        request.is_pinned = true;
+        if request.run.as_mut().and_then(|run| run.revoked_at.take()).is_some() {
+            self.dispatch(now, pool);
+        }
+    }
+
+    /// Cuts what it takes for this waiter to start soon, on the backend where that costs least.
+    pub(super) fn make_room(&mut self, now: Seconds, ticket: Ticket) {
+        let request = &self.requests[ticket.slot];
+        let (pool, class) = (&self.pools[request.pool], request.entry.class);
+        let (part, most) = POLICY.patience;
+        let (from_class, patience) = match request.is_urgent(now) && pool.roles[class].yields {
+            true => (class, part * (request.timeout_at - now)),
+            false => {
+                let since = request.waiting_since();
+                (class + 1, since + (part * (self.deadline(request) - since)).min(most) - now)
+            }
+        };
+        let mut best: Option<((Seconds, f64), BackendId, Vec<Ticket>)> = None;
+        for (id, backend) in pool.eligible(request) {
+            let (victims, job) = (self.victims(now, pool, id, from_class), pool.job(id, request));
+            let wait =
+                |without: &[InFlightId]| backend.gate(now, pool.own_cap(), &job, without).wait();
+            let last_freed =
+                backend.occupancy.last_freed.filter(|_| backend.shared_slots.is_some());
+            if wait(victims.leaving()) <= patience.max(0.0)
+                || last_freed.is_some_and(|at| now < at + POLICY.announcement_time)
+            {
+                return;
+            }
+            let accepted = patience.max(POLICY.near_least_wait * wait(victims.all()));
+            if accepted.is_finite() {
+                let (chosen, loss) = victims.fewest(|without| wait(without) <= accepted);
+                if best.as_ref().is_none_or(|best| (accepted, loss) < best.0) {
+                    best = Some(((accepted, loss), id, chosen));
+                }
+            }
+        }
+        if let Some((_, backend, chosen)) = best {
+            self.revoke(now, request.pool, backend, chosen);
+        }
+    }
+
+    /// Checks every backend that runs preemptible work beside a higher class.
+    pub(super) fn review(&mut self, now: Seconds) {
+        let mut mixed = Vec::new();
+        for (id, pool) in self.pools.listed() {
+            for (backend, _) in pool.backends.listed() {
+                mixed.extend(
+                    pool.classes_in_the_way(now, backend).map(|class| (id, backend, class)),
+                );
+            }
+        }
+        self.review_at = (!mixed.is_empty()).then_some(now + POLICY.review_interval);
+        for (id, backend, class) in mixed {
+            self.pools[id].backend_at(now, backend);
+            let pool = &self.pools[id];
+            let chosen =
+                self.in_the_way(now, id, backend, class, &self.victims(now, pool, backend, class));
+            self.revoke(now, id, backend, chosen);
+        }
+    }
+
+    /// Makes sure that a review is coming if the backend needs one.
+    pub(super) fn plan_review(&mut self, now: Seconds, pool: PoolId, backend: BackendId) {
+        if self.review_at.is_none() && self.pools[pool].classes_in_the_way(now, backend).count() > 0
+        {
+            self.review_at = Some(now);
+        }
+    }
+
+    /// The victims that must go for the classes above `class` to run well on the backend.
+    fn in_the_way(
+        &self,
+        now: Seconds,
+        pool: PoolId,
+        id: BackendId,
+        class: usize,
+        victims: &Victims,
+    ) -> Vec<Ticket> {
+        let pool = &self.pools[pool];
+        let backend = &pool.backends[id];
+        let (pacer, occupancy) = (&backend.pacer, &backend.occupancy);
+        let is_stuck = (0..class)
+            .any(|higher| occupancy.peers(higher).is_stuck || self.is_stuck(backend, higher));
+
+        let is_prefilling = |ticket, id| {
+            let is_long = occupancy.long_prefill.is_some_and(|(long, _)| long == ticket);
+            pacer.prefill_left(id) > 0.0 || (is_long && is_stuck)
+        };
+        let prefilling = victims.each().filter(|&(ticket, id)| is_prefilling(ticket, id));
+        let stall: Seconds = prefilling.clone().map(|(_, id)| pacer.prefill_left(id)).sum();
+        let is_held_up = is_stuck && occupancy.has_long_prefill(now);
+        let prefilling: Vec<Ticket> = prefilling.map(|(ticket, _)| ticket).collect();
+        if !prefilling.is_empty() && (stall > pool.roles[class].longest_stall || is_held_up) {
+            return prefilling;
+        }
+
+        let waiting = occupancy.waiting_above(class);
+        let slots = match pool.settings.cap {
+            Some(cap) => (waiting.sequences > 0.0).then_some(f64::from(cap)),
+            None => is_stuck.then(|| pacer.proven_slots()),
+        };
+        let decoding = 1.0 - occupancy.running_above(now, class).prefill;
+        let step =
+            pool.protected_step(backend, class).map(|step| POLICY.cut_level * step * decoding);
+        let fits = |without: &[InFlightId]| {
+            let load = pacer.load_without(without) + waiting;
+            slots.is_none_or(|slots| load.sequences <= slots)
+                && pacer.kv_full(is_stuck).is_none_or(|most| load.tokens <= most)
+                && step.is_none_or(|step| pacer.step_time_at(load) <= step)
+        };
+        victims.fewest(fits).0
+    }
+
+    fn revoke(&mut self, now: Seconds, pool: PoolId, backend: BackendId, victims: Vec<Ticket>) {
+        for ticket in victims {
+            self.pools[pool].backends[backend].occupancy.note_shortage(now);
+            self.requests[ticket.slot].run.iter_mut().for_each(|run| run.revoked_at = Some(now));
+            self.events.push_back(Event::Revoke(ticket));
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! What the pacer tells preemption: the engine's limits, and what taking requests off would free.
+
+use super::job::{Job, Load};
+use super::tuning::TUNING;
+use super::{InFlightId, Pacer};
+use crate::Seconds;
+
+impl Pacer {
+    /// All gateways' load, if the requests `without` were taken off.
+    pub fn load_without(&self, without: &[InFlightId]) -> Load {
+        let peers = &self.engine.peers;
+        peers.total(self.engine.own_load_without(without), peers.load)
+    }
+
+    /// The time of a decoding step with this load.
+    pub fn step_time_at(&self, load: Load) -> Seconds {
+        self.engine.step_time(load)
+    }
+
+    /// The mean step to aim for: within the `objective`, or with none at the nominal slowdown.
+    pub fn aimed_step(&self, objective: Option<Seconds>) -> Seconds {
+        let alone = self.engine.step_time(Load { sequences: 1.0, tokens: 0.0 });
+        objective.map_or(TUNING.nominal_slowdown * alone, |objective| self.target_step(objective))
+    }
+
+    pub fn slot_limit(&self) -> Option<f64> {
+        self.slots.limit()
+    }
+
+    /// The most sequences that the engine is known to run at once.
+    pub fn proven_slots(&self) -> f64 {
+        self.slots.proven()
+    }
+
+    /// The tokens at which the engine is about to preempt its newest request, whatever its class.
+    /// A request that `is_stuck` is taken to show that a limit found by probing still holds.
+    pub fn kv_full(&self, is_stuck: bool) -> Option<f64> {
+        let measured = self.kv_tokens.map(|tokens| tokens * TUNING.kv_fill.midpoint(1.0));
+        measured.or(if is_stuck { self.context.limit() } else { self.kv_limit() })
+    }
+
+    /// How long a new request would wait behind earlier prefill.
+    pub fn backlog(&self) -> Seconds {
+        self.engine.backlog()
+    }
+
+    /// How long later requests would wait behind the prefill of `job`.
+    pub fn prefill_wait(&self, job: &Job) -> Seconds {
+        self.engine.prefill_wait(job.prefill())
+    }
+
+    /// The time that the request's prefill is predicted still to take.
+    pub fn prefill_left(&self, id: InFlightId) -> Seconds {
+        let request = &self.engine.in_flight[id];
+        let left = (request.due - self.engine.now()).clamp(0.0, self.prefill_wait(&request.job));
+        if request.is_started { 0.0 } else { left }
+    }
+
+    /// Whether the request may be waiting in the engine's own queue. Where the metrics can tell,
+    /// it is not suspected merely for showing nothing.
+    pub fn is_stuck(&self, id: InFlightId) -> bool {
+        let request = &self.engine.in_flight[id];
+        let is_suspect = request.job.shows_start() || !self.has_metrics();
+        let is_late = is_suspect && request.is_overdue(self.engine.now());
+        !request.is_started && (is_late || !request.is_timing_valid)
+    }
+}

@@ -1,0 +1,92 @@
+//! Every constant of preemption, with its unit and its reason.
+
+use crate::Seconds;
+
+pub struct Policy {
+    // Cutting.
+    /// The part of the pacer's target step that a backend's mean step may reach before lower work
+    /// is cut, and the part up to which lower work is started. Between them nothing changes.
+    pub cut_level: f64,
+    pub refill_level: f64,
+    /// Nothing is cut for a request that will start by itself within this part of its bound on
+    /// waiting, and within this time.
+    pub patience: (f64, Seconds),
+    /// Where no cut can meet that, enough is cut to bring the wait to this many times the least.
+    pub near_least_wait: f64,
+    /// How often backends that run several classes are checked.
+    pub review_interval: Seconds,
+    /// A revocation with no answer for this long is not counted on.
+    pub answer_time: Seconds,
+    /// The time in which Redis announces that a victim's slot is free.
+    pub announcement_time: Seconds,
+
+    // The victims.
+    /// After this many cuts, each further leg runs for at least this many tokens.
+    pub cuts_before_guarantee: u32,
+    pub guaranteed_tokens: f64,
+    /// After this part of its bound, a paused request takes the place of others of its class.
+    pub urgent_after: f64,
+    /// The least part of a backend's time that the prefill of such requests gets.
+    pub urgent_prefill: f64,
+    /// The least bound on the pause of a request whose backend failed, which is about the time
+    /// that a rollout or a health check needs to offer another.
+    pub least_failover_pause: Seconds,
+
+    // What higher classes have lately needed.
+    /// Their prefill is averaged over this long.
+    pub rate_memory: Seconds,
+    /// A class counts as active for this long after its last request.
+    pub active_for: Seconds,
+    /// Work that can be cut leaves free their peak of a recent time. Each shortage adds the first
+    /// figure to that time, up to the second, and is forgotten with the third as time constant.
+    pub shortage_memory: [Seconds; 3],
+    /// Work that cannot be cut leaves free their peak of this time, about the life of a long reply.
+    pub long_memory: Seconds,
+
+    // Prefill.
+    /// A lower class's prefill may take this part of the time that a higher class can wait, and
+    /// in any case this long, which is a step or two of any engine.
+    pub longest_stall: (f64, Seconds),
+    /// The context at which a token's attention costs as much as the rest of its prefill. By
+    /// their arithmetic it is tens of thousands for today's models.
+    pub attention_parity: f64,
+    /// A stall must leave a reply of this many tokens within its inter-token objective.
+    pub short_reply: f64,
+    /// A longer one waits until its excess is this part of the time that it has waited, so higher
+    /// classes lose about that part of their requests to it.
+    pub stall_share: f64,
+    /// A backend is set aside for a long prefill only while the others would spend less than this
+    /// part of their time on the higher classes' prefill.
+    pub set_aside_below: f64,
+    /// A long prefill with no first token is taken to be over after this many times its prediction,
+    /// which leaves out the attention that grows with the square of its length.
+    pub long_prefill_doubt: f64,
+    /// Under a fixed cap with no objective, the part of the time that lower prefill may take.
+    pub capped_prefill: f64,
+}
+
+pub const POLICY: Policy = Policy {
+    cut_level: 1.0,
+    refill_level: 0.9,
+    patience: (0.25, 0.5),
+    near_least_wait: 1.5,
+    review_interval: 0.1,
+    answer_time: 0.25,
+    announcement_time: 0.05,
+    cuts_before_guarantee: 3,
+    guaranteed_tokens: 32.0,
+    urgent_after: 0.6,
+    urgent_prefill: 0.2,
+    least_failover_pause: 30.0,
+    rate_memory: 3.0,
+    active_for: 5.0,
+    shortage_memory: [1.5, 12.0, 30.0],
+    long_memory: 120.0,
+    longest_stall: (0.5, 0.4),
+    attention_parity: 32_000.0,
+    short_reply: 40.0,
+    stall_share: 0.02,
+    set_aside_below: 0.3,
+    long_prefill_doubt: 3.0,
+    capped_prefill: 0.5,
+};
