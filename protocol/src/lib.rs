@@ -3,6 +3,7 @@
 //! - [`Route`] lists what is served.
 //! - [`inspect`] reads a request, and [`rewrite`] edits it for the backend.
 //! - [`EventMeter`] counts the tokens of a streamed reply, and [`UsageScanner`] of a whole one.
+//! - [`Splicer`] joins the streams of an answer that was cut and continued.
 //! - [`ApiError`] writes an error in the shape of the API that was called.
 
 mod error;
@@ -12,11 +13,15 @@ mod json;
 mod reply;
 mod request;
 mod route;
+mod splice;
 
 pub use error::{ApiError, InvalidRequest};
-pub use reply::{EventMeter, StreamError, Usage, UsageScanner};
+pub use reply::{EventMeter, StreamError, Usage, UsageScanner, error_message, is_aborted};
 pub use request::{Inspection, RequestSize, inspect, rewrite};
 pub use route::{Api, Dialect, MODELS, ROUTES, Route};
+pub use splice::{
+    Assembler, Break, Continuation, Delivered, EmbeddingParts, PrefillProbe, Splicer, as_stream,
+};
 
 /// Settings for a property test that runs the same cases every time.
 #[cfg(test)]

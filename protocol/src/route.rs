@@ -1,7 +1,7 @@
 //! The only routes that reach a backend. Engines keep control routes and unmetered inference
 //! under `/v1` too, so these match exactly, never by prefix.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Api {
     Chat,
     Completions,
@@ -21,7 +21,7 @@ pub enum Dialect {
     Tgi,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
     pub path: &'static str,
     pub api: Api,
@@ -47,6 +47,11 @@ impl Route {
     pub fn find(path: &str) -> Option<Self> {
         ROUTES.into_iter().find(|route| route.path == path)
     }
+
+    /// The route that answers the same request with a stream.
+    pub fn streaming(self) -> Self {
+        Self::find("/generate_stream").filter(|_| self.api == Api::Generate).unwrap_or(self)
+    }
 }
 
 impl Api {
@@ -59,6 +64,14 @@ impl Api {
     }
 
     pub fn generates(self) -> bool {
-        !matches!(self, Self::Embeddings | Self::Rerank)
+        match self {
+            Self::Embeddings | Self::Rerank => false,
+            Self::Chat
+            | Self::Completions
+            | Self::Responses
+            | Self::Messages
+            | Self::Generate
+            | Self::GenerateStream => true,
+        }
     }
 }

@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
+use super::framer::{EventFramer, Framed, data_of, event_ends};
 use super::template::EventTemplate;
 use super::usage::{TokenCounts, Usage};
 use crate::Api;
 use crate::json::{self, Kind};
 
-/// An event larger than this is passed on in pieces, unread.
-const MAX_EVENT: usize = 4 << 20;
 /// An event is usually one token, but engines can put several in one. Tokens average fewer bytes than
 /// this, so text length over it is a lower bound on the tokens of a stream that reports no usage.
 const MOST_BYTES_PER_TOKEN: u64 = 6;
@@ -29,8 +28,7 @@ pub struct EventMeter {
     api: Api,
     /// We asked for the usage and the client did not.
     hide_usage: bool,
-    /// The start of an event whose end has not arrived.
-    partial: BytesMut,
+    framer: EventFramer,
     /// Part of the current event has been passed on.
     pub is_mid_event: bool,
     /// The latest event that was a token and nothing else.
@@ -63,7 +61,7 @@ impl EventMeter {
         Self {
             api,
             hide_usage,
-            partial: BytesMut::new(),
+            framer: EventFramer::default(),
             is_mid_event: false,
             template: EventTemplate::default(),
             chunks: 0,
@@ -92,22 +90,14 @@ impl EventMeter {
 
     /// Returns the events that `chunk` completes, less anything the client did not ask for.
     pub fn feed(&mut self, chunk: Bytes) -> Bytes {
-        if self.partial.is_empty() && self.count_by_template(&chunk) {
+        if self.framer.held() == 0 && self.count_by_template(&chunk) {
             return chunk;
         }
-        let complete = match self.partial.len() {
-            0 if chunk.ends_with(b"\n\n") => chunk,
-            held => {
-                self.partial.extend_from_slice(&chunk);
-                let from = held.saturating_sub(2);
-                match event_ends(&self.partial[from..]).last() {
-                    Some(end) => self.partial.split_to(from + end).freeze(),
-                    None if self.partial.len() > MAX_EVENT => {
-                        self.is_mid_event = true;
-                        return self.partial.split_to(self.partial.len() - 2).freeze();
-                    }
-                    None => return Bytes::new(),
-                }
+        let complete = match self.framer.feed(chunk) {
+            Framed::Events(events) => events,
+            Framed::Piece(piece) => {
+                self.is_mid_event = true;
+                return piece;
             }
         };
         let (mut edited, mut copied, mut start) = (Vec::new(), 0, 0);
@@ -128,7 +118,7 @@ impl EventMeter {
 
     /// What is left when the stream has ended without a final blank line.
     pub fn flush(&mut self) -> Bytes {
-        let rest = self.partial.split().freeze();
+        let rest = self.framer.flush();
         match self.read(&rest) {
             Some((gone, with)) => [&rest[..gone.start], with, &rest[gone.end..]].concat().into(),
             None => rest,
@@ -186,21 +176,6 @@ impl EventMeter {
     }
 }
 
-/// The position after each blank line.
-fn event_ends(bytes: &[u8]) -> impl Iterator<Item = usize> {
-    memchr::memchr_iter(b'\n', bytes)
-        .filter(|&at| matches!(bytes[..at], [.., b'\n'] | [.., b'\n', b'\r']))
-        .map(|at| at + 1)
-}
-
-/// The event's data and where it starts. Engines write one data line, and write it last.
-fn data_of(event: &[u8]) -> Option<(usize, &[u8])> {
-    let starts = std::iter::once(0).chain(memchr::memchr_iter(b'\n', event).map(|at| at + 1));
-    let at = starts.into_iter().find(|&at| event[at..].starts_with(b"data:"))? + b"data:".len();
-    let line = &event[at..];
-    Some((at, &line[..memchr::memchr(b'\n', line).unwrap_or(line.len())]))
-}
-
 fn parse_event(api: Api, data: &[u8]) -> Option<EventContent<'_>> {
     let mut content = EventContent::default();
     json::walk(data, |node| match (node.key, node.kind) {
@@ -248,7 +223,7 @@ impl EventContent<'_> {
 }
 
 /// Whether an error event means overload. SGLang and vLLM give a status code; TGI only a message.
-fn says_overloaded(data: &[u8]) -> bool {
+pub fn says_overloaded(data: &[u8]) -> bool {
     let mut found = false;
     let _ = json::walk(data, |node| {
         found |= match node.key {
@@ -385,6 +360,6 @@ mod tests {
         let piece = "x".repeat(1 << 20);
         let mut meter = EventMeter::new(Api::Chat, false);
         let passed: usize = (0..20).map(|_| meter.feed(piece.clone().into()).len()).sum();
-        assert!(passed >= 15 << 20 && meter.partial.len() <= MAX_EVENT);
+        assert!(passed >= 15 << 20 && meter.framer.held() <= crate::reply::MAX_EVENT);
     }
 }

@@ -2,11 +2,14 @@
 
 use std::borrow::Cow;
 
+use serde_json::Value;
+
 use crate::InvalidRequest;
 use crate::json::{self, Kind, Node};
 
 /// Bounds the work and memory spent on an object's members. No API has a fifth as many.
 const MAX_FIELDS: usize = 512;
+const MAX_PARSED: usize = 16 << 10;
 
 /// An object's members.
 #[derive(Default)]
@@ -136,6 +139,32 @@ impl<'a> Fields<'a> {
     pub fn object(&self, name: &'static str) -> Result<Self, InvalidRequest> {
         let field = self.get(name, &[Kind::Object], "must be an object")?;
         field.map_or(Ok(Self::default()), |field| Self::parse(name, field.node.raw))
+    }
+
+    fn last(&self, name: &str) -> Option<&Node<'a>> {
+        self.list.iter().rfind(|field| field.name == name.as_bytes()).map(|field| &field.node)
+    }
+
+    /// Whether the field is there, and neither null nor an empty list.
+    pub fn has(&self, name: &str) -> bool {
+        self.last(name).is_some_and(|node| node.kind != Kind::Null && !node.is_empty_array())
+    }
+
+    /// A field, parsed; null if it is absent. One that is too large to parse cheaply reads as `true`.
+    pub fn value(&self, name: &str) -> Value {
+        let Some(node) = self.last(name) else { return Value::Null };
+        let parsed = (node.raw.len() <= MAX_PARSED).then(|| serde_json::from_slice(node.raw).ok());
+        parsed.flatten().unwrap_or(Value::Bool(true))
+    }
+
+    /// The object with these fields set to this JSON text, and the others as they were written.
+    pub fn with(&self, edits: &[(&str, Vec<u8>)]) -> Vec<u8> {
+        let is_kept = |field: &&Field| edits.iter().all(|(name, _)| field.name != name.as_bytes());
+        let kept =
+            self.list.iter().filter(is_kept).map(|field| self.source[field.node.member()].to_vec());
+        let added =
+            edits.iter().map(|(name, value)| [b"\"", name.as_bytes(), b"\":", value].concat());
+        [b"{", &kept.chain(added).collect::<Vec<_>>().join(&b',')[..], b"}"].concat()
     }
 
     /// The largest of these fields. A negative one, which means "no limit", makes it absent.

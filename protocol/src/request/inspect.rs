@@ -27,7 +27,7 @@ const PROMPT_FIELDS: [&str; 12] = [
     "suffix",
 ];
 /// Engines differ on which of these wins, so the largest is assumed.
-const LIMIT_FIELDS: [&str; 4] =
+pub const LIMIT_FIELDS: [&str; 4] =
     ["max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"];
 
 /// What a request's body shows of the work that it asks for.
@@ -46,6 +46,7 @@ pub struct RequestSize {
 }
 
 pub struct Inspection<'a> {
+    pub(crate) api: Api,
     pub(crate) fields: Fields<'a>,
     pub model: Option<Cow<'a, str>>,
     pub cache_salt: Option<Cow<'a, str>>,
@@ -58,6 +59,10 @@ pub struct Inspection<'a> {
 }
 
 impl Inspection<'_> {
+    pub fn has_tools(&self) -> bool {
+        self.fields.has("tools") || self.fields.has("functions")
+    }
+
     /// Whether the rewritten request asks for usage that the client did not ask for.
     pub fn adds_usage(&self) -> bool {
         self.usage_switch.as_ref().is_some_and(|switch| !switch.is_on)
@@ -130,6 +135,7 @@ pub fn inspect(api: Api, body: &[u8]) -> Result<Inspection<'_>, InvalidRequest> 
         siblings.flag(name).map(|is_on| UsageSwitch { object, name, siblings, is_on })
     });
     Ok(Inspection {
+        api,
         model: fields.text("model")?.filter(|model| !model.is_empty()),
         cache_salt: fields.text("cache_salt")?,
         streamed,

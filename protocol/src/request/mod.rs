@@ -4,7 +4,8 @@ mod fields;
 mod inspect;
 mod rewrite;
 
-pub use inspect::{Inspection, RequestSize, inspect};
+pub use fields::Fields;
+pub use inspect::{Inspection, LIMIT_FIELDS, RequestSize, inspect};
 pub use rewrite::rewrite;
 #[cfg(feature = "fuzz")]
 pub use rewrite::steers_the_engine;
