@@ -3,8 +3,8 @@ export PATH := $(PATH):/usr/sbin
 JS := .rigs/js/node_modules/.bin
 RELEASE = anteroom-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(shell rustc --print host-tuple)
 
-.PHONY: demo test e2e lint audit fuzz soak release dist bench bench-peers bench-replicas bench-webhook goodput \
-	matrix priority autoscaling generate build-tools
+.PHONY: demo test e2e lint audit fuzz soak release dist bench bench-peers bench-priority bench-replicas bench-webhook goodput \
+	matrix autoscaling generate build-tools
 
 demo: build-tools
 	cargo run --locked -- demo
@@ -34,6 +34,7 @@ lint: build-tools
 	.rigs/python/bin/mypy --config-file e2e/pyproject.toml e2e/fetch_model.py scripts/layers.py
 	python3 -B -m doctest scripts/layers.py
 	scripts/layers.py controller server webhook,autoscale kube policy inventory
+	scripts/layers.py gateway server frontend lifecycle upstream scheduler telemetry
 	$(JS)/biome ci --error-on-warnings
 	$(JS)/tsc --allowJs --checkJs --noEmit --strict --target esnext --module nodenext admin/dashboard/*.js
 	.rigs/helm/bin/helm lint --quiet --strict deploy/chart
@@ -55,7 +56,7 @@ release: build-tools
 
 dist: release
 	rm -rf target/dist && mkdir -p target/dist/$(RELEASE)
-	cp -R target/release/anteroom README.md LICENSE docs deploy target/dist/$(RELEASE)
+	cp -R target/release/anteroom README.md CHANGELOG.md LICENSE docs deploy target/dist/$(RELEASE)
 	mkdir -p target/dist/$(RELEASE)/config target/dist/$(RELEASE)/loadtest
 	cp -R loadtest/engines target/dist/$(RELEASE)/loadtest
 	cp -R config/examples config/gateway.schema.json target/dist/$(RELEASE)/config
@@ -69,6 +70,9 @@ bench-peers: build-tools
 	@scripts/need haproxy python3=python3-venv
 	@scripts/rig vllm-router smg
 	cargo bench --locked --package anteroom --bench bench -- peers
+
+bench-priority: build-tools
+	cargo bench --locked --package anteroom --bench bench -- priority
 
 bench-replicas: build-tools
 	@scripts/need redis-server

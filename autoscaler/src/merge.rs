@@ -66,7 +66,7 @@ impl Counts {
     fn of(now: Seconds, uptime: Seconds, pool: &PoolSignals) -> Self {
         let mut counts = Self { last_seen: now, uptime, ..Self::default() };
         for class in &pool.classes {
-            // A request is offered only once it has left the queue, so those in it are added.
+            // `offered_*` leaves out waiting requests, so they are added.
             let (waiting, new_work) = first_attempts(class);
             let own = [
                 class.totals.offered_requests as f64 + waiting,

@@ -22,7 +22,7 @@ use crate::kube::{Cluster, Object};
 use crate::policy::json::{ensure_path, pod_of};
 
 const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
-/// Lets the workload's controller see the new costs before it sees the new count.
+/// Lets the workload's controller see the new pod deletion costs before it sees the new count.
 const COSTS_SETTLE: Duration = Duration::from_millis(250);
 /// How long a [`NextPod`] is cached, to spare the API server while a scale-up is blocked.
 const NEXT_POD_TTL: Duration = Duration::from_secs(10);

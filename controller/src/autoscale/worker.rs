@@ -250,7 +250,7 @@ impl Worker {
                 let needed = needed.max(self.spec.min_replicas);
                 (limit.reason, format!("it needs {needed} replicas, but {}", limit.message))
             }
-            // A new leader has yet to see whether the limit that the last one met still binds.
+            // `Limited` stays as it is for the hold time, also after a change of leader.
             None if self.last_limited.unwrap_or(self.began).elapsed() < LIMITED_HOLD_TIME => {
                 return None;
             }

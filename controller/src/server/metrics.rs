@@ -57,7 +57,7 @@ impl Metrics {
         self.gauge("largest_fitting_model_bytes", help, largest);
 
         let oom_kills = Family::<MetricLabels, Counter>::default();
-        // Prometheus sees no increase in a series that begins at 1.
+        // Each series starts at 0, so that `increase()` counts its first event.
         let at_zero = inventory.usage.namespaces().map(|(name, _)| (name, 0));
         for (name, kills) in
             at_zero.chain(inventory.oom_kills.iter().map(|(name, kills)| (name.as_str(), *kills)))
