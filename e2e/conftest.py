@@ -62,18 +62,25 @@ def binary():
     return Path(metadata["target_directory"]) / "debug/anteroom"
 
 
+@contextmanager
+def llama_server():
+    """Yields its URL and its process."""
+    port = free_port()
+    flags = f"--alias smol --host 127.0.0.1 --port {port} --metrics --offline --no-ui"
+    sizes = "--ctx-size 4096 --parallel 2 --threads 1 --cache-ram 0"
+    command = [RIGS / "llama/bin/llama-server", "--model", RIGS / "model/smol.gguf"]
+    with running(command + f"{flags} {sizes}".split(), stderr=subprocess.DEVNULL) as process:
+        wait_for("llama.cpp", lambda: urllib.request.urlopen(f"http://127.0.0.1:{port}/health"))
+        yield f"http://127.0.0.1:{port}", process
+
+
 @pytest.fixture(scope="session")
 def engine(request):
     if url := request.config.getoption("--engine"):
         yield url
         return
-    port = free_port()
-    flags = f"--alias smol --host 127.0.0.1 --port {port} --metrics --offline --no-ui"
-    sizes = "--ctx-size 4096 --parallel 2 --threads 1 --cache-ram 0"
-    command = [RIGS / "llama/bin/llama-server", "--model", RIGS / "model/smol.gguf"]
-    with running(command + f"{flags} {sizes}".split(), stderr=subprocess.DEVNULL):
-        wait_for("llama.cpp", lambda: urllib.request.urlopen(f"http://127.0.0.1:{port}/health"))
-        yield f"http://127.0.0.1:{port}"
+    with llama_server() as (url, _):
+        yield url
 
 
 class Gateway:

@@ -192,6 +192,14 @@ impl Accounts {
         self.open(key).contains(&false)
     }
 
+    /// Of the key's and the tenant's token buckets, over all gateways; infinite if there is none.
+    pub fn smallest_burst(&self, key: KeyId) -> f64 {
+        let rates = self.of(key).map(|account| {
+            Rate::new(account.limits.tokens_per_minute, account.limits.burst_tokens)
+        });
+        rates.into_iter().flatten().map(|rate| rate.burst).fold(f64::INFINITY, f64::min)
+    }
+
     pub fn quotas(&self, now: Seconds, key: KeyId) -> [Quota; 2] {
         self.of(key).map(|account| account.quota(now))
     }

@@ -14,8 +14,11 @@ const DEFAULT_TOKENS_PER_BYTE: f64 = 0.25;
 const TOKENS_PER_MEDIA: f64 = 1000.0;
 /// Calibrations kept; all are forgotten when a pool has seen more.
 const MAX_CALIBRATIONS: usize = 4096;
-/// Replies after which a key's mean output is trusted to lower a reservation.
-const SAMPLES_TO_TRUST: u32 = 4;
+/// A request's own limit on its output is reserved in full up to this part of the bucket, so that a request
+/// which is honest about its size is not stopped. That is four seconds of refill by default, which is then the
+/// longest that a refusal caused by such reservations tells a client to wait.
+const TRUSTED_PART_OF_BURST: f64 = 1.0 / 15.0;
+const MAX_TRUSTED_OUTPUT: f64 = 4096.0;
 
 /// What a request's body shows of its size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,7 +67,14 @@ pub(crate) struct Estimator {
 }
 
 impl Estimator {
-    pub fn estimate(&self, model: &str, shape: Shape, mean_output: MeanOutput) -> Estimate {
+    /// `burst` is the size of the smallest token bucket that pays for it.
+    pub fn estimate(
+        &self,
+        model: &str,
+        shape: Shape,
+        mean_output: MeanOutput,
+        burst: f64,
+    ) -> Estimate {
         let size_class = shape.text_bytes.max(1).ilog2().min(14);
         let calibration = (FixedState::default().hash_one(model), size_class);
         let ratio = self.tokens_per_byte.get(&calibration).and_then(|mean| mean.get());
@@ -76,20 +86,21 @@ impl Estimator {
                 .ceil()
         };
         let prompt = prompt_at(ratio);
-        let output = |mean_output: Option<f64>| {
-            let each = match (shape.output_limit.map(|limit| limit as f64), mean_output) {
-                (Some(limit), Some(mean_output)) => limit.min(mean_output),
-                (limit, mean_output) => limit.or(mean_output).unwrap_or(DEFAULT_OUTPUT),
-            };
-            (each * shape.sequences as f64).ceil()
-        };
+        let (limit, sequences) =
+            (shape.output_limit.map(|limit| limit as f64), shape.sequences as f64);
+        let within_limit =
+            |each: f64| (limit.map_or(each, |limit| limit.min(each)) * sequences).ceil();
+        // Clients often set the limit to the whole context, which says little of the reply.
+        let likely = mean_output.or(DEFAULT_OUTPUT);
+        let trusted =
+            limit.map_or(0.0, |_| (burst * TRUSTED_PART_OF_BURST).min(MAX_TRUSTED_OUTPUT));
+        let reserved = within_limit(likely.max(DEFAULT_OUTPUT).max(trusted / sequences.max(1.0)));
         Estimate {
             shape,
             prompt,
             min_prompt: prompt_at(ratio.min(DEFAULT_TOKENS_PER_BYTE)),
-            // Clients often set the limit to the whole context, which says little of the reply.
-            output: output(mean_output.get().or(Some(DEFAULT_OUTPUT))),
-            reserve: prompt + output(mean_output.after(SAMPLES_TO_TRUST)),
+            output: within_limit(likely),
+            reserve: (prompt + reserved).min(burst.max(prompt)),
             calibration,
         }
     }
@@ -118,22 +129,26 @@ mod tests {
     }
 
     #[test]
-    fn output_is_the_limit_times_n_until_the_key_has_a_history() {
+    fn an_honest_limit_is_reserved_whatever_the_key_s_history_and_a_huge_one_is_not() {
         let reserve =
-            |shape, mean_output| Estimator::default().estimate("m", shape, mean_output).reserve;
-        let mut mean_output = MeanOutput::default();
-        assert_eq!(reserve(text(40, None), mean_output), 10.0 + 256.0);
-        assert_eq!(reserve(Shape { sequences: 3, ..text(40, Some(1000)) }, mean_output), 3010.0);
-        (0..4).for_each(|_| mean_output.add(50.0));
-        assert_eq!(reserve(text(40, Some(1000)), mean_output), 60.0);
-        assert_eq!(reserve(text(40, Some(20)), mean_output), 30.0);
+            |shape, mean| Estimator::default().estimate("m", shape, mean, 60_000.0).reserve;
+        let mut mean = MeanOutput::default();
+        assert_eq!(reserve(text(40, None), mean), 10.0 + 256.0);
+        assert_eq!(reserve(Shape { sequences: 3, ..text(40, Some(1000)) }, mean), 3010.0);
+        (0..4).for_each(|_| mean.add(50.0));
+        assert_eq!(reserve(text(40, Some(1000)), mean), 1010.0);
+        assert_eq!(reserve(text(40, Some(20)), mean), 30.0);
+        assert_eq!(reserve(text(40, Some(32_000)), mean), 4010.0);
+        (0..400).for_each(|_| mean.add(9000.0));
+        assert!(reserve(text(40, Some(32_000)), mean) > 8900.0);
+        assert_eq!(reserve(Shape { sequences: 128, ..text(40, None) }, mean), 60_000.0);
     }
 
     #[test]
     fn calibration_is_per_model_and_short_prompts_do_not_inflate_long_ones() {
         let mut estimator = Estimator::default();
         let prompt = |estimator: &Estimator, model, bytes| {
-            estimator.estimate(model, text(bytes, None), MeanOutput::default())
+            estimator.estimate(model, text(bytes, None), MeanOutput::default(), f64::INFINITY)
         };
         let short = prompt(&estimator, "a", 32);
         estimator.learn(&short, 40);

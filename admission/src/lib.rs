@@ -31,7 +31,7 @@ mod request;
 mod signals;
 mod tickets;
 
-pub use self::core::{Admission, Ids, TenantState};
+pub use self::core::{Admission, Ids, Metering, TenantState};
 pub use account::{BucketLevel, Quota};
 pub use backend::Health;
 pub use bucket::{Bucket, Rate};

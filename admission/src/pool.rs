@@ -32,8 +32,8 @@ pub struct Pool {
     pub(crate) roles: Vec<Role>,
     pub(crate) totals: Vec<Totals>,
     pub(crate) running: u64,
-    /// Requests that were refused between two legs, and have yet to be finished.
-    pub(crate) refused: u64,
+    /// Requests that are between two legs and not in the queue.
+    pub(crate) parked: u64,
     /// The backend that higher classes are kept off, so that a long prefill can start on it.
     pub(crate) set_aside: Option<BackendId>,
     /// When a long prefill last started.

@@ -83,12 +83,14 @@ pub enum Event {
 }
 
 /// Why a leg ended before its request did.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Interruption {
     Revoked,
     BackendFailed,
     /// One of its `parts` is complete.
     PartDone,
+    /// Its key or tenant is too deep in debt.
+    OverLimit(Refusal),
 }
 
 /// Token counts as a backend reported them.
@@ -167,8 +169,8 @@ pub(crate) struct Request {
     pub is_pinned: bool,
     /// It is being offered to the backends under its class's minimum share.
     pub is_owed: bool,
-    /// It was refused between two legs, and neither waits nor runs.
-    pub is_refused: bool,
+    /// It is between two legs and not in the queue: it was refused, or is over its token limit.
+    pub is_parked: bool,
 }
 
 /// What a request's earlier legs have left behind.
@@ -197,7 +199,7 @@ impl Legs {
 
 impl Request {
     pub fn is_waiting(&self) -> bool {
-        self.run.is_none() && !self.is_refused
+        self.run.is_none() && !self.is_parked
     }
 
     pub fn waiting_since(&self) -> Seconds {

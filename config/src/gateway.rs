@@ -101,8 +101,8 @@ pub struct Admin {
 pub struct Http {
     /// The largest request body.
     pub max_body_bytes: ByteSize,
-    /// The most memory that request bodies may hold together, from their first byte until a
-    /// backend answers.
+    /// The most memory that request bodies may hold together. A running stream keeps its body,
+    /// to be continued, while half of this is free.
     pub max_buffered_bytes: ByteSize,
     /// Further client connections are closed at once.
     pub max_connections: u32,

@@ -164,7 +164,7 @@ pub struct Timeouts {
     pub connect: Span,
     /// Until a reply starts. A reply that is not streamed starts only when it is complete.
     pub response: Span,
-    /// Silence within a reply.
+    /// How long a reply and its whole backend may both be silent.
     pub silence: Span,
 }
 

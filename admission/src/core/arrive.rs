@@ -58,7 +58,13 @@ impl Admission {
 
     fn estimate(&self, arrival: &Arrival) -> Estimate {
         let mean_output = self.accounts.keys[arrival.key].mean_output;
-        self.pools[arrival.pool].estimator.estimate(arrival.model, arrival.shape, mean_output)
+        let burst = self.accounts.smallest_burst(arrival.key);
+        self.pools[arrival.pool].estimator.estimate(
+            arrival.model,
+            arrival.shape,
+            mean_output,
+            burst,
+        )
     }
 
     /// The refusal, if the key's or the tenant's own limits do not allow the request.
@@ -196,7 +202,7 @@ impl Admission {
             legs: Legs::default(),
             is_pinned: false,
             is_owed: false,
-            is_refused: false,
+            is_parked: false,
         };
         request.entry.cost = request.leg_cost();
         request

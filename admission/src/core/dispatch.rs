@@ -213,13 +213,9 @@ impl Admission {
     /// Ends a request that is neither queued nor running, and refunds it. One that has already
     /// run is kept for [`finish`](Self::finish) to bill.
     pub(super) fn refuse(&mut self, now: Seconds, ticket: Ticket, reason: Reason) -> Refusal {
-        let request = &mut self.requests[ticket.slot];
-        let Request { pool, entry, is_retry, paid, .. } = *request;
+        let Request { pool, entry, is_retry, paid, .. } = self.requests[ticket.slot];
         if entry.pause.is_some() {
-            request.is_refused = true;
-            // These counts keep a reload from forgetting its pool and its accounts.
-            self.pools[pool].refused += 1;
-            self.accounts.of_mut(entry.key).into_iter().for_each(|account| account.waiting += 1);
+            self.set_parked(ticket, true);
         } else {
             self.requests.remove(ticket.slot);
             paid.inspect(|&paid| self.accounts.settle(now, entry.key, paid, 0.0, 0.0));

@@ -97,12 +97,8 @@ impl Admission {
         let settlement = self.bill(now, request, ending);
         let reopened = match request.run {
             None => {
-                if request.is_refused {
-                    self.pools[pool].refused -= 1;
-                    self.accounts
-                        .of_mut(entry.key)
-                        .into_iter()
-                        .for_each(|account| account.waiting -= 1);
+                if request.is_parked {
+                    self.set_parked(ticket, false);
                 } else {
                     self.dequeue(now, ticket);
                 }

@@ -4,6 +4,7 @@ mod arrive;
 mod dispatch;
 mod finish;
 mod forecast;
+mod overdraft;
 mod preempt;
 mod reconfigure;
 mod report;
@@ -18,6 +19,7 @@ use std::collections::VecDeque;
 use anteroom_config::Class;
 use slab::Slab;
 
+pub use self::overdraft::Metering;
 pub use self::reconfigure::Ids;
 pub use self::report::TenantState;
 use crate::account::Accounts;

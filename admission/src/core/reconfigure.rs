@@ -29,7 +29,7 @@ impl Admission {
         let ids = self.rebuild_queues(now, |this| this.apply(now, config));
         self.accounts.keys.sweep(|key| key.account.in_use());
         self.accounts.tenants.sweep(|tenant| tenant.account.in_use());
-        self.pools.sweep(|pool| pool.running + pool.refused > 0);
+        self.pools.sweep(|pool| pool.running + pool.parked > 0);
         ids
     }
 

@@ -18,9 +18,25 @@ impl Admission {
         kept: u64,
     ) -> Verdict {
         self.note_time(now);
-        let Some(&Request { run: Some(run), pool, entry, .. }) = self.request(ticket) else {
+        let Some(&Request { run: Some(run), pool, .. }) = self.request(ticket) else {
             return Verdict::Refuse(Refusal::forever(Reason::PoolRemoved));
         };
+        let reopened = self.pause(now, ticket, run, why, kept);
+        let verdict = self.decide_after_pause(now, ticket);
+        self.dispatch_after_release(now, pool, reopened);
+        verdict
+    }
+
+    /// Takes a request off its backend between two legs. Returns whether that reopened a cap.
+    pub(super) fn pause(
+        &mut self,
+        now: Seconds,
+        ticket: Ticket,
+        run: Run,
+        why: Interruption,
+        kept: u64,
+    ) -> bool {
+        let entry = self.requests[ticket.slot].entry;
         self.end_leg(now, ticket, run, why, kept as f64);
         let reopened = self.release(now, ticket, run, -entry.cost, true);
 
@@ -33,15 +49,27 @@ impl Admission {
         request.entry.pause = Some(self.pauses);
         request.entry.cost = request.leg_cost();
         (request.timeout_at, request.is_cold) = (now + timeout.max(least), false);
+        reopened
+    }
 
-        let is_unserved = self.pools[pool].usable().next().is_none();
-        let refusal = self.why_removed(ticket).or(is_unserved.then_some(Reason::NoBackend));
-        let verdict = match refusal {
+    pub(super) fn decide_after_pause(&mut self, now: Seconds, ticket: Ticket) -> Verdict {
+        let is_unserved = self.pools[self.requests[ticket.slot].pool].usable().next().is_none();
+        match self.why_removed(ticket).or(is_unserved.then_some(Reason::NoBackend)) {
             Some(reason) => Verdict::Refuse(self.refuse(now, ticket, reason)),
             None => self.readmit(now, ticket),
-        };
-        self.dispatch_after_release(now, pool, reopened);
-        verdict
+        }
+    }
+
+    /// Keeps a request that is neither queued nor running. The counts keep a reload from forgetting its pool and
+    /// its accounts.
+    pub(super) fn set_parked(&mut self, ticket: Ticket, is_parked: bool) {
+        let request = &mut self.requests[ticket.slot];
+        request.is_parked = is_parked;
+        let (pool, change) = (&mut self.pools[request.pool], if is_parked { 1 } else { -1 });
+        pool.parked = pool.parked.saturating_add_signed(change.into());
+        for account in self.accounts.of_mut(request.entry.key) {
+            account.waiting = account.waiting.saturating_add_signed(change);
+        }
     }
 
     /// Queues a request that has already run, whatever the queue's bounds and forecasts say.
@@ -71,6 +99,7 @@ impl Admission {
                 totals.continuations += 1;
                 legs.failed_on = Some(run.backend);
             }
+            Interruption::OverLimit(_) => {}
             Interruption::Revoked => {
                 legs.preemptions += 1;
                 totals.preemptions += 1;
@@ -82,7 +111,7 @@ impl Admission {
             legs.recomputed += lost;
             totals.recomputed_tokens += lost;
         }
-        if run.streamed.is_some() && why == Interruption::Revoked {
+        if run.streamed.is_some() && why != Interruption::BackendFailed {
             backend.prefixes.touch(&request.prefix, run.job.fresh + run.seen);
             legs.home = Some((run.backend, backend.prefixes.written()));
         }

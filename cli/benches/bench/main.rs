@@ -6,6 +6,7 @@ mod decisions;
 #[path = "../../tests/it/harness/mod.rs"]
 mod harness;
 mod peers;
+mod priority;
 mod proxies;
 mod replicas;
 mod soak;
@@ -22,6 +23,7 @@ async fn main() {
             "memory" => cpu::per_open_stream().await,
             "decisions" => decisions::run(),
             "peers" => peers::run().await,
+            "priority" => priority::run().await,
             "redis" => replicas::cost().await,
             "replicas" => replicas::goodput().await,
             "soak" => soak::run().await,
@@ -36,7 +38,7 @@ async fn main() {
     }
     assert!(
         !named.is_empty(),
-        "name one or more of: cpu memory decisions peers redis replicas reviews creates soak"
+        "name one or more of: cpu memory decisions peers priority redis replicas reviews creates soak"
     );
 }
 

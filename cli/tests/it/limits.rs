@@ -152,3 +152,94 @@ async fn dry_run_records_what_it_would_refuse_but_still_checks_keys() {
     gateway.reaches("dry_run_requests_total", &[], 2.0).await;
     assert_eq!(refusal(gateway.post("nobody", CHAT, &chat())).await, "401 invalid_api_key");
 }
+
+const BURST: f64 = 30_000.0;
+
+/// Runs `test` on one gateway and on three, each in front of a simulated engine, with a limit on the tenant `a`.
+async fn with_token_limit(limit: Value, test: impl AsyncFn(&[Gateway])) {
+    let (redis, (_mock, url)) = (
+        Redis::start().await,
+        mock(&["--step-ms", "10", "--sequence-us", "1", "--tokens-per-chunk", "4"]).await,
+    );
+    let patch =
+        json!({"tenants": {"limits": limit}, "pools": {"max_concurrency_per_backend": 1000}});
+    let shared = merged(patch.clone(), sharing(json!({"url": redis.url()})));
+    let (one, three) =
+        ([Gateway::start(&config(&url, patch)).await], three(&config(&url, shared)).await);
+    tokio::join!(test(&one), test(&three));
+}
+
+/// Sends these at once, and checks that each ends whole or with a clear error, and that the tenant is
+/// charged at most twice its burst plus the refill. Returns how many were whole.
+async fn within_twice_the_burst(gateways: &[Gateway], burst: f64, bodies: Vec<Value>) -> usize {
+    let began = std::time::Instant::now();
+    let send = async |(at, body): (usize, Value)| {
+        let gateway = &gateways[at % gateways.len()];
+        let (text, [prompt, output]) = gateway.charge(gateway.ask("a", &body).await.unwrap()).await;
+        let is_whole = !text.contains("rate_limit_tokens");
+        assert!(!is_whole || text.contains(r#""finish_reason":"length""#), "{text}");
+        (usize::from(is_whole), (prompt + output) as f64)
+    };
+    let ends = join_all(bodies.into_iter().enumerate().map(send)).await;
+    let (charged, refill) =
+        (ends.iter().map(|end| end.1).sum::<f64>(), burst * began.elapsed().as_secs_f64() / 60.0);
+    assert!(charged <= 2.0 * burst + refill, "{charged} on {} gateways", gateways.len());
+    ends.iter().map(|end| end.0).sum()
+}
+
+#[tokio::test]
+async fn short_replies_do_not_earn_a_flood_of_long_ones() {
+    let burst = BURST / 5.0;
+    with_token_limit(json!({"tokens_per_minute": burst as u64}), async |gateways| {
+        for gateway in gateways.iter().cycle().take(12) {
+            gateway
+                .charge(gateway.ask("a", &merged(chat(), json!({"max_tokens": 1}))).await.unwrap())
+                .await;
+        }
+        let long = merged(streamed(), json!({"max_tokens": 390}));
+        let whole = within_twice_the_burst(gateways, burst, vec![long; 200]).await;
+        assert!(whole >= 14, "{whole}");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn one_request_for_many_sequences_is_stopped_at_the_limit_streamed_or_not() {
+    for stream in [true, false] {
+        with_token_limit(json!({"tokens_per_minute": BURST as u64}), async |gateways| {
+            let many = merged(chat(), json!({"n": 128, "max_tokens": 2000, "stream": stream}));
+            assert_eq!(within_twice_the_burst(gateways, BURST, vec![many]).await, 0);
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn a_huge_max_tokens_does_not_lock_out_the_next_request() {
+    with_token_limit(json!({"tokens_per_minute": BURST as u64}), async |gateways| {
+        let (hi, mut open) = (merged(streamed(), json!({"max_tokens": 32_000})), Vec::new());
+        loop {
+            let reply = gateways[open.len() % gateways.len()].ask("a", &hi).await.unwrap();
+            if reply.status() != 200 {
+                assert!(
+                    open.len() >= 10 && header(&reply, "retry-after").parse::<u32>().unwrap() <= 5
+                );
+                break;
+            }
+            open.push(reply);
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn batch_work_that_is_over_its_limit_pauses_and_still_arrives_whole() {
+    with_token_limit(json!({"tokens_per_minute": 1200, "burst_tokens": 100}), async |gateways| {
+        let request = gateways[0].post("a", CHAT, &merged(streamed(), json!({"max_tokens": 300})));
+        let reply = go(request.header("x-anteroom-class", "batch")).await.unwrap();
+        let (text, [_, output]) = gateways[0].charge(reply).await;
+        assert!(text.ends_with(DONE) && output == 300, "{text}");
+        assert!(gateways[0].metric("recomputed_tokens_total", &[]).await > 0.0);
+    })
+    .await;
+}

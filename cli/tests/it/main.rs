@@ -6,6 +6,7 @@ mod backends;
 mod bad_input;
 mod chart;
 mod commands;
+mod continuing;
 mod dashboard;
 mod discovery;
 mod examples;

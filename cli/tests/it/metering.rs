@@ -129,6 +129,7 @@ async fn leaving_before_the_usage_does_not_dodge_the_charge() {
 
     let unstreamed = gateway.ask("b", &chat());
     let mut call = backend.next().await;
+    // Unseen output is charged by the time taken.
     pause(1000).await;
     unstreamed.abort();
     call.cancelled().await;

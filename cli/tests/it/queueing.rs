@@ -8,9 +8,9 @@ use crate::harness::*;
 async fn only_the_end_of_a_stream_frees_its_slot() {
     let (mut backend, gateway) = pair(one_slot(json!({}))).await;
     let (stream, _reply) = gateway.open_stream(&mut backend, "a").await;
-    pause(3000).await;
     let second =
         gateway.queue(gateway.post("b", CHAT, &chat()).header("x-anteroom-class", "batch")).await;
+    // The wait itself is under test: the header must report it.
     pause(7000).await;
     assert!(backend.pending().is_empty());
     stream.finish().await;

@@ -14,18 +14,27 @@ async fn trio(patch: Value) -> (Redis, Backend, Vec<Gateway>) {
     (redis, backend, gateways)
 }
 
+/// Waits for six more exchanges on each gateway, in which the averages of demand catch up.
+async fn summaries_exchanged(gateways: &[Gateway]) {
+    // The last gateway has no requests, so its calls to Redis are all exchanges.
+    let calls = async || gateways[gateways.len() - 1].metric("redis_calls_total", &[]).await;
+    let before = calls().await;
+    eventually("summaries to be exchanged", async || (calls().await >= before + 6.0).then_some(()))
+        .await;
+}
+
 /// How many of 30 requests at once, spread over the gateways, are served.
 async fn served_of_30(gateways: &[Gateway]) -> usize {
     let replies = join_all((0..30).map(|n| gateways[n % gateways.len()].ask("a", &chat()))).await;
     replies.into_iter().filter(|reply| reply.as_ref().unwrap().status() == 200).count()
 }
 
-/// G16 and G5, through whatever Redis the patch describes.
+/// A cap and a bucket hold across three gateways, through whatever Redis the patch describes.
 async fn limits_hold_across_gateways(redis: Value) {
     let backend = Backend::start().await;
     // Slow enough to refill by nothing that counts while the test runs.
     let rate = limits(json!({"requests_per_minute": 1, "burst_requests": 10}));
-    let for_g16 = config(
+    let ten_a_minute = config(
         &backend.url,
         merged(sharing(merged(redis.clone(), json!({"key_prefix": "g16"}))), rate),
     );
@@ -35,7 +44,7 @@ async fn limits_hold_across_gateways(redis: Value) {
     let gateways = three(&for_g5).await;
     loop_clients(&gateways).await;
     assert_eq!(most.load(SeqCst), 5);
-    assert_eq!(served_of_30(&three(&for_g16).await).await, 10);
+    assert_eq!(served_of_30(&three(&ten_a_minute).await).await, 10);
 }
 
 #[tokio::test]
@@ -92,12 +101,21 @@ async fn a_backend_s_fixed_cap_is_shared() {
 
 #[tokio::test]
 async fn a_live_stream_keeps_its_slot_and_a_killed_gateway_s_returns() {
-    let (_redis, mut backend, gateways) =
+    let (redis, mut backend, gateways) =
         trio(merged(limits(json!({"max_concurrency": 1})), json!({"tenants": {"class": "batch"}})))
             .await;
     let _held = gateways[0].open_stream(&mut backend, "a").await;
     let waiting = gateways[1].queue(gateways[1].post("a", CHAT, &chat())).await;
-    pause(12_000).await;
+    let expiry = || {
+        let lease = redis.cli("zrange anteroom:v1:tenant:{a}:key:a:leases 0 0 withscores");
+        lease.lines().last().unwrap().parse::<f64>().unwrap()
+    };
+    // A lease lives 10 s, so by then the first would have expired unless it was renewed.
+    let first = expiry();
+    eventually("the lease to be renewed past its life", async || {
+        (expiry() > first + 10.0).then_some(())
+    })
+    .await;
     assert!(backend.pending().is_empty());
     gateways[0].process.signal("KILL");
     tokio::time::timeout(std::time::Duration::from_secs(15), backend.next()).await.unwrap().ok();
@@ -118,14 +136,14 @@ async fn batch_work_on_one_gateway_does_not_hold_out_interactive_work_on_another
     gateways[0].reaches("queue_depth", &[], 50.0).await;
     let _interactive = send(1, "b");
     gateways[1].reaches("queue_depth", &[], 60.0).await;
-    pause(1500).await;
+    summaries_exchanged(&gateways).await;
     let mut running: std::collections::VecDeque<Call> = backend.pending().into();
     // Classes divide the pool's capacity, which is unknown until something has been served.
     running.pop_front().unwrap().ok();
     running.push_back(backend.next().await);
-    pause(1500).await;
+    summaries_exchanged(&gateways).await;
     let mut interactive = 0;
-    // Each slot once. Replies that came at once would show capacity enough for both classes.
+    // Ten requests only: more instant replies would show capacity enough for both classes.
     for _ in 0..10 {
         running.pop_front().unwrap().ok();
         running.push_back(backend.next().await);

@@ -28,6 +28,7 @@ async fn large_bodies_arrive_intact_and_a_reply_is_not_held() {
     );
     call.respond(whole.clone());
     let reply = reply.await.unwrap();
+    // A client that is slow to read, so that a gateway which buffered would show it.
     pause(500).await;
     assert!(gateway.charge(reply).await == (whole, [77, 0]));
     assert!(gateway.process.memory("VmHWM") < before + (10 << 20));

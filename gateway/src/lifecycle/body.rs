@@ -47,8 +47,14 @@ impl Allocation {
         self.budgets.iter().all(|(used, limit)| used.bytes().saturating_add(bytes) <= *limit)
     }
 
+    /// Whether half of both budgets is free. Bodies are kept for running streams only while it is, so that
+    /// those never crowd out new requests.
+    pub fn is_half_free(&self) -> bool {
+        self.budgets.iter().all(|(used, limit)| used.bytes() <= limit / 2)
+    }
+
     /// Returns whether both budgets still hold.
-    fn grow(&mut self, bytes: u64) -> bool {
+    pub fn grow(&mut self, bytes: u64) -> bool {
         self.bytes += bytes;
         self.budgets.iter().for_each(|(used, _)| _ = used.0.fetch_add(bytes, Relaxed));
         self.has_room_for(0)

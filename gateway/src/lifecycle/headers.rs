@@ -48,7 +48,7 @@ pub fn for_backend(client: &HeaderMap, record: &Record) -> HeaderMap {
     passed
 }
 
-/// Leaves of a backend's headers what its client gets.
+/// Removes the backend's headers that the client must not see, and keeps proxies from buffering a stream.
 pub fn for_client(headers: &mut HeaderMap) {
     let options = connection_options(headers);
     // A backend's own limits would be taken for the client's.

@@ -4,17 +4,19 @@
 //! A request is one future. Dropping it, at any point, is how a request is cancelled: the
 //! [`Permit`](crate::scheduler::Permit) settles the charge and the [`Record`] logs the outcome.
 
+mod answer;
 mod attempt;
 mod body;
 mod headers;
 mod options;
 mod prepare;
 mod rejection;
-mod relay;
 mod reply;
 mod routing;
+mod stream;
 #[cfg(test)]
 mod tests;
+mod whole;
 
 use std::sync::Arc;
 
@@ -24,6 +26,7 @@ use http::{HeaderMap, Response};
 use http_body::Body;
 use tower_http::BoxError;
 
+use self::answer::Answer;
 use self::attempt::{Attempt, attempt};
 pub use self::body::BodyMemory;
 use self::options::Options;
@@ -34,9 +37,6 @@ pub use self::reply::{ReplyBody, json_response, whole_body};
 pub use self::routing::{Caller, Pool, RoutingTable};
 use crate::scheduler::Scheduler;
 use crate::telemetry::Record;
-
-/// Backends that may decline one request before it is refused.
-const MAX_DECLINES: usize = 4;
 
 /// An authenticated request to an inference route, less its body.
 pub struct Call {
@@ -88,23 +88,33 @@ impl Lifecycle {
         let body = Box::pin(body::read(self, &call, &options.class, body)).await?;
 
         let caller = call.caller.clone();
-        let mut request = Prepared::new(call, body, record)?;
+        let mut request = Prepared::new(call, &options, body, record)?;
         let arrival = request.arrival(&caller, &options);
         let mut permit = self.scheduler.admit(&caller.key, arrival, record).await?;
 
-        let mut declines = 0;
-        loop {
-            match attempt(&mut request, &mut permit, reply).await {
+        let mut answer = Answer::default();
+        let rejection = loop {
+            let granted = match attempt(&mut request, &mut answer, &mut permit, reply).await {
                 Attempt::Done => return Ok(()),
-                Attempt::Failed(rejection) => return Err(rejection),
-                Attempt::Declined(reason) => {
-                    declines += 1;
-                    if declines == MAX_DECLINES {
-                        return Err(permit.give_up(reason).into());
-                    }
-                    permit.requeue().await?;
+                Attempt::Failed(rejection) => break rejection,
+                Attempt::Declined(reason) if !answer.may_requeue(reason) => {
+                    Err(permit.give_up(reason))
                 }
+                Attempt::Declined(reason) => {
+                    Box::pin(reply.keep_alive(permit.requeue(reason))).await
+                }
+                Attempt::Interrupted(cut) => match answer.after(cut, &request) {
+                    Ok(resumption) => Box::pin(reply.keep_alive(permit.resume(resumption))).await,
+                    Err(rejection) => break rejection,
+                },
+            };
+            if let Err(denial) = granted {
+                break answer.denied(denial);
             }
+        };
+        if !answer.is_chargeable(&rejection, &request, reply) {
+            permit.waive_tokens();
         }
+        Err(rejection)
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anteroom_admission::Seconds;
+use anteroom_config::Mode;
 use http::header::{CONTENT_ENCODING, HeaderName};
 
 use super::{Call, Rejection};
@@ -14,6 +15,7 @@ const RETRY_COUNT: HeaderName = HeaderName::from_static("x-stainless-retry-count
 
 pub struct Options {
     pub class: Arc<str>,
+    pub is_preemptible: bool,
     pub max_wait: Option<Seconds>,
     pub is_retry: bool,
 }
@@ -41,6 +43,8 @@ impl Options {
         });
         Ok(Self {
             class: routing.classes[class].clone(),
+            is_preemptible: routing.config.mode == Mode::Enforce
+                && routing.config.classes[class].is_preemptible(),
             max_wait: max_wait.transpose()?,
             is_retry: text(RETRY_COUNT).is_some_and(|count| count != "0"),
         })

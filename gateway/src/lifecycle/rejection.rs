@@ -15,6 +15,8 @@ use crate::telemetry::{Outcome, Record};
 
 /// Stands in for "never" in `Retry-After`.
 const A_DAY: Seconds = 86_400.0;
+/// How much of a backend's error message the client is shown.
+const MAX_QUOTED_CHARS: usize = 500;
 
 #[derive(Clone, Debug)]
 pub enum Rejection {
@@ -65,6 +67,13 @@ impl From<InvalidRequest> for Rejection {
 impl Rejection {
     pub(super) fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
         Self::Invalid(InvalidRequest::new(None, message))
+    }
+
+    /// A backend `did` something wrong, and may have `said` why.
+    pub(super) fn from_backend(did: &str, said: Option<&str>) -> Self {
+        let said: String =
+            said.unwrap_or("it gave no reason").chars().take(MAX_QUOTED_CHARS).collect();
+        Self::BackendError(format!("The model server {did}: {said}").into())
     }
 
     pub fn outcome(&self) -> Outcome {
@@ -144,6 +153,8 @@ impl Rejection {
         let mut response = json_response(self.status_and_code().0, &body, dialect, record);
         let headers = response.headers_mut();
         record.retry_after = self.retry_after();
+        record.bottleneck =
+            if let Self::Refused(refusal) = self { refusal.bottleneck } else { None };
         if let Some(wait) = record.retry_after {
             headers.insert(RETRY_AFTER, (wait.ceil() as u64).into());
             headers.insert("retry-after-ms", ((wait * 1000.0).ceil() as u64).into());

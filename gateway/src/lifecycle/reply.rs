@@ -2,6 +2,8 @@
 //! and the caller reads it as an [`http::Response`].
 
 use std::collections::VecDeque;
+use std::pin::pin;
+use std::time::Duration;
 
 use anteroom_protocol::{Api, Dialect};
 use async_fn_stream::{StreamEmitter, fn_stream};
@@ -12,9 +14,12 @@ use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body::Frame;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
+use tokio::time::timeout;
 
 use super::{Rejection, headers};
 use crate::telemetry::Record;
+
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(5);
 
 pub type ReplyBody = UnsyncBoxBody<Bytes, BrokeOff>;
 
@@ -83,9 +88,54 @@ impl Reply {
         self.unsent.extend((!data.is_empty()).then_some(Part::Data(data)));
     }
 
-    /// Says that the body so far is whole server-sent events, so that one more can follow.
-    pub fn allow_error_event(&mut self) {
+    /// Writes the head of a stream of server-sent events.
+    pub fn begin_events(&mut self, status: StatusCode, headers: HeaderMap, record: &mut Record) {
+        self.begin(status, headers, record);
         self.error_channel = ErrorChannel::Event;
+    }
+
+    /// Writes a whole reply, with what the client gets of a backend's headers.
+    pub fn send_whole(
+        &mut self,
+        status: StatusCode,
+        mut headers: HeaderMap,
+        body: Bytes,
+        record: &mut Record,
+    ) {
+        headers::for_client(&mut headers);
+        headers.extend(
+            (status != StatusCode::NO_CONTENT).then(|| (CONTENT_LENGTH, body.len().into())),
+        );
+        self.begin(status, headers, record);
+        self.push(body);
+    }
+
+    pub fn is_event_stream(&self) -> bool {
+        matches!(self.error_channel, ErrorChannel::Event)
+    }
+
+    pub fn has_begun(&self) -> bool {
+        !matches!(self.error_channel, ErrorChannel::Response)
+    }
+
+    /// The body ends in the middle of an event, so no other can follow.
+    pub fn forbid_error_event(&mut self) {
+        if self.has_begun() {
+            self.error_channel = ErrorChannel::None;
+        }
+    }
+
+    /// Awaits `work`. Meanwhile a stream gets comments, so that neither its client nor a proxy gives up on it.
+    pub async fn keep_alive<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        while self.is_event_stream() {
+            self.flush().await;
+            match timeout(KEEP_ALIVE_INTERVAL, &mut work).await {
+                Ok(output) => return output,
+                Err(_) => self.push(Bytes::from_static(b": keep-alive\n\n")),
+            }
+        }
+        work.await
     }
 
     /// Ends the reply with an error, in whichever way is still open.

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anteroom_admission::{
     Admission, Arrival, BackendId, CapScope, Ending, EngineReport, Event, Grant, Health, Ids,
-    KeyId, PoolId, PoolSignals, Quota, Reason, Refusal, Seconds, Settlement, Sharing, Summary,
-    Ticket, Verdict,
+    Interruption, KeyId, Metering, PoolId, PoolSignals, Quota, Reason, Refusal, Seconds,
+    Settlement, Sharing, Summary, Ticket, Verdict,
 };
 use anteroom_config::Config;
 use foldhash::HashMap;
@@ -19,8 +19,8 @@ use crate::telemetry::TenantLoad;
 
 /// Admission's answer to a request.
 pub enum Decision {
-    /// With the name of the backend.
-    Run(Grant, Arc<str>),
+    /// With the name of the backend, and where to hear if the grant is revoked.
+    Run(Grant, Arc<str>, oneshot::Receiver<()>),
     Wait(Ticket, oneshot::Receiver<Decision>),
     Refuse(Refusal),
 }
@@ -30,6 +30,8 @@ pub struct Driver {
     origin: Instant,
     /// Tells the timer that it must fire sooner than it was set to.
     timer_moved: Notify,
+    /// Tells those who read engines' metrics that a request has begun to wait for them.
+    pub reports_wanted: Notify,
 }
 
 #[derive(Default)]
@@ -37,6 +39,8 @@ struct State {
     admission: Admission,
     /// One for each queued request.
     waiters: HashMap<Ticket, oneshot::Sender<Decision>>,
+    /// One for each running request that has not been revoked.
+    running: HashMap<Ticket, oneshot::Sender<()>>,
     /// The names of the backends that admission may grant.
     backends: HashMap<(PoolId, BackendId), Arc<str>>,
     timer: Option<Seconds>,
@@ -46,7 +50,11 @@ impl State {
     fn decision(&mut self, verdict: Verdict) -> Decision {
         match verdict {
             Verdict::Run(grant) => match self.backends.get(&(grant.pool, grant.backend)) {
-                Some(name) => Decision::Run(grant, name.clone()),
+                Some(name) => {
+                    let (sender, revocation) = oneshot::channel();
+                    self.running.insert(grant.ticket, sender);
+                    Decision::Run(grant, name.clone(), revocation)
+                }
                 None => Decision::Refuse(Refusal::forever(Reason::PoolRemoved)),
             },
             Verdict::Refuse(refusal) => Decision::Refuse(refusal),
@@ -61,7 +69,12 @@ impl State {
 
 impl Default for Driver {
     fn default() -> Self {
-        Self { state: Mutex::default(), origin: Instant::now(), timer_moved: Notify::new() }
+        Self {
+            state: Mutex::default(),
+            origin: Instant::now(),
+            timer_moved: Notify::new(),
+            reports_wanted: Notify::new(),
+        }
     }
 }
 
@@ -75,7 +88,10 @@ impl Driver {
             let (ticket, verdict) = match event {
                 Event::Run(grant) => (grant.ticket, Verdict::Run(grant)),
                 Event::Refuse(ticket, refusal) => (ticket, Verdict::Refuse(refusal)),
-                Event::Revoke(_) => continue,
+                Event::Revoke(ticket) => {
+                    let _ = state.running.remove(&ticket).map(|permit| permit.send(()));
+                    continue;
+                }
             };
             if let Some(waiter) = state.waiters.remove(&ticket) {
                 // This fails if the client has just left. Its permit then finishes the ticket.
@@ -141,14 +157,45 @@ impl Driver {
     /// Also returns what is left in the key's buckets.
     pub fn arrive(&self, arrival: Arrival) -> (Decision, Quota) {
         self.with(|state, now| {
-            let key = arrival.key;
+            let (key, pool) = (arrival.key, arrival.pool);
             let verdict = state.admission.arrive(now, arrival);
+            if matches!(verdict, Verdict::Wait(_)) && state.admission.wants_reports(pool) {
+                self.reports_wanted.notify_waiters();
+            }
             (state.decision(verdict), state.admission.quota(now, key))
         })
     }
 
-    pub fn progress(&self, ticket: Ticket, tokens: u64) {
-        self.with(|state, now| state.admission.progress(now, ticket, tokens));
+    /// Reports a stream's new tokens, if any, and charges for all so far.
+    pub fn progress(&self, ticket: Ticket, tokens: u64) -> Metering {
+        self.with(|state, now| {
+            if tokens > 0 {
+                state.admission.progress(now, ticket, tokens);
+            }
+            state.admission.meter(now, ticket)
+        })
+    }
+
+    pub fn pin(&self, ticket: Ticket) {
+        self.with(|state, now| state.admission.pin(now, ticket));
+    }
+
+    pub fn resume(&self, ticket: Ticket, why: Interruption, kept: u64) -> Decision {
+        self.with(|state, now| {
+            let verdict = state.admission.resume(now, ticket, why, kept);
+            state.decision(verdict)
+        })
+    }
+
+    pub fn suspend(&self, ticket: Ticket, kept: u64, refusal: Refusal) -> bool {
+        self.with(|state, now| state.admission.suspend(now, ticket, kept, refusal))
+    }
+
+    pub fn unsuspend(&self, ticket: Ticket) -> Decision {
+        self.with(|state, now| {
+            let verdict = state.admission.unsuspend(now, ticket);
+            state.decision(verdict)
+        })
     }
 
     pub fn overloaded(&self, ticket: Ticket) {
@@ -170,6 +217,7 @@ impl Driver {
     pub fn finish(&self, ticket: Ticket, tokens: u64, ending: Ending) -> Settlement {
         self.with(|state, now| {
             state.waiters.remove(&ticket);
+            state.running.remove(&ticket);
             if tokens > 0 {
                 state.admission.progress(now, ticket, tokens);
             }
@@ -201,6 +249,10 @@ impl Driver {
 
     pub fn report(&self, pool: PoolId, backend: BackendId, report: EngineReport) {
         self.with(|state, now| state.admission.report(now, pool, backend, report));
+    }
+
+    pub fn wants_reports(&self, pool: PoolId) -> bool {
+        self.with(|state, _| state.admission.wants_reports(pool))
     }
 
     pub fn signals(&self) -> Vec<PoolSignals> {

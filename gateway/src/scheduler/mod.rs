@@ -13,7 +13,7 @@ use anteroom_admission::{
 use anteroom_config::Config;
 
 use self::driver::Driver;
-pub use self::permit::Permit;
+pub use self::permit::{Permit, Resumption};
 use self::redis::{Account, Address, SharedLimits};
 use crate::telemetry::{Record, RedisStatus, TenantLoad};
 
@@ -142,6 +142,17 @@ impl Scheduler {
     /// Passes on a reading of the backend's own metrics.
     pub fn report(&self, pool: PoolId, backend: BackendId, report: EngineReport) {
         self.driver.report(pool, backend, report);
+    }
+
+    /// Resolves when requests are waiting for the pool's backends to show in their metrics that they have room.
+    pub async fn reports_wanted(&self, pool: PoolId) {
+        loop {
+            let wanted = self.driver.reports_wanted.notified();
+            if self.driver.wants_reports(pool) {
+                return;
+            }
+            wanted.await;
+        }
     }
 
     pub fn uptime(&self) -> Seconds {

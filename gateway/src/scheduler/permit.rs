@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anteroom_admission::{Arrival, DryRun, Ending, Grant, Reason, Refusal, Ticket};
-use tokio::time::Instant;
+use anteroom_admission::{Arrival, DryRun, Ending, Grant, Interruption, Reason, Refusal, Ticket};
+use futures_util::future::OptionFuture;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep};
 
 use super::Denial;
 use super::driver::{Decision, Driver};
@@ -15,6 +17,15 @@ use crate::telemetry::{Outcome, Record};
 /// the first token at once, and then after this long or this many, whichever comes first.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const PROGRESS_TOKENS: u64 = 64;
+
+/// What a request takes with it to its next leg.
+pub struct Resumption {
+    pub why: Interruption,
+    /// The output tokens that the next leg will have as prompt.
+    pub kept: u64,
+    /// How it settles if it ends before then.
+    pub ending: Ending,
+}
 
 /// Holds a request's place in the queue or on a backend, and what it has reserved from its limits.
 /// Dropping it frees the place, settles the charge, and writes that to the request's record.
@@ -28,6 +39,11 @@ pub struct Permit<'a> {
     backend: Option<Arc<str>>,
     /// How it settles if it is dropped now.
     ending: Ending,
+    /// How it settles with no backend, which depends on what earlier legs have delivered.
+    ending_between_legs: Ending,
+    revocation: Option<oneshot::Receiver<()>>,
+    is_pinned: bool,
+    over_limit: Option<Refusal>,
     queued_at: Option<Instant>,
     unreported_tokens: u64,
     reported_at: Option<Instant>,
@@ -47,6 +63,10 @@ impl<'a> Permit<'a> {
             ticket: None,
             backend: None,
             ending: Ending::Unsent,
+            ending_between_legs: Ending::Unsent,
+            revocation: None,
+            is_pinned: false,
+            over_limit: None,
             queued_at: None,
             unreported_tokens: 0,
             reported_at: None,
@@ -76,16 +96,61 @@ impl<'a> Permit<'a> {
         self.ending = ending;
     }
 
+    /// Charges no tokens, for a request that failed before its client got any output.
+    pub fn waive_tokens(&mut self) {
+        if matches!(self.ending, Ending::Interrupted(_)) {
+            self.ending = Ending::Rejected;
+        }
+    }
+
     /// The backend has streamed `tokens` more output tokens, the last of them at `now`.
     pub fn progress(&mut self, tokens: u64, now: Instant) {
         self.unreported_tokens += tokens;
         let is_due = self.unreported_tokens >= PROGRESS_TOKENS
             || self.reported_at.is_none_or(|at| now >= at + PROGRESS_INTERVAL);
-        if let Some(ticket) = self.ticket.filter(|_| tokens > 0 && is_due) {
-            let tokens = std::mem::take(&mut self.unreported_tokens);
+        if tokens > 0 && is_due {
             self.reported_at = Some(now);
-            self.driver.progress(ticket, tokens);
-            self.reservation.iter_mut().for_each(|reservation| reservation.progress(tokens));
+            self.report();
+        }
+    }
+
+    fn report(&mut self) {
+        let Some(ticket) = self.ticket else { return };
+        let metering = self.driver.progress(ticket, std::mem::take(&mut self.unreported_tokens));
+        self.reservation.iter_mut().for_each(|reservation| reservation.top_up(metering.tokens));
+        self.over_limit = metering.over_limit;
+    }
+
+    /// Resolves when the request must leave its backend.
+    pub async fn interrupted(&mut self) -> Interruption {
+        loop {
+            if let Some(refusal) = self.over_limit.take() {
+                return Interruption::OverLimit(refusal);
+            }
+            // Until tokens are seen, output under a token limit is estimated from elapsed time.
+            let is_metered = self.record.quota.tokens.is_some() && self.reported_at.is_none();
+            let metering =
+                OptionFuture::from(is_metered.then(|| Box::pin(sleep(PROGRESS_INTERVAL))));
+            tokio::select! {
+                biased;
+                Some(revoked) = OptionFuture::from(self.revocation.as_mut()) => {
+                    self.revocation = None;
+                    if revoked.is_ok() {
+                        return Interruption::Revoked;
+                    }
+                }
+                Some(()) = metering => self.report(),
+                else => std::future::pending().await,
+            }
+        }
+    }
+
+    /// The client has part of a reply that could not be continued, so the permit must not be revoked.
+    pub fn pin(&mut self) {
+        self.revocation = None;
+        if let Some(ticket) = self.ticket.filter(|_| !std::mem::replace(&mut self.is_pinned, true))
+        {
+            self.driver.pin(ticket);
         }
     }
 
@@ -94,15 +159,49 @@ impl<'a> Permit<'a> {
         self.ticket.inspect(|&ticket| self.driver.overloaded(ticket));
     }
 
-    /// Gives the backend back unused, and waits for another. The request keeps its turn.
-    pub async fn requeue(&mut self) -> Result<(), Denial> {
-        self.ending = Ending::Unsent;
-        let Some(ticket) = self.ticket else { return Err(Denial::Refused(lost())) };
+    /// Gives back a backend that declined, and waits for another. The request keeps its turn.
+    pub async fn requeue(&mut self, reason: Reason) -> Result<(), Denial> {
+        self.note_decline(reason);
+        let ticket = self.end_leg(self.ending_between_legs)?;
         self.wait_for_backend(self.driver.retry(ticket)).await
     }
 
-    /// Ends a request that no backend would take. It costs nothing.
-    pub fn give_up(self, reason: Reason) -> Denial {
+    /// Gives the backend back after a leg that ended early, and waits for another, at the head of its class.
+    /// One that is over its token limit first waits until the bucket is out of debt.
+    pub async fn resume(&mut self, resumption: Resumption) -> Result<(), Denial> {
+        let Resumption { why, kept, ending } = resumption;
+        let ticket = self.end_leg(ending)?;
+        let decision = match why {
+            Interruption::OverLimit(refusal) if !self.driver.suspend(ticket, kept, refusal) => {
+                Decision::Refuse(refusal)
+            }
+            Interruption::OverLimit(refusal) => {
+                sleep(Duration::try_from_secs_f64(refusal.retry_after).unwrap_or_default()).await;
+                self.driver.unsuspend(ticket)
+            }
+            _ => self.driver.resume(ticket, why, kept),
+        };
+        self.wait_for_backend(decision).await
+    }
+
+    fn note_decline(&self, reason: Reason) {
+        if reason == Reason::Overloaded {
+            self.overloaded();
+        }
+    }
+
+    fn end_leg(&mut self, ending: Ending) -> Result<Ticket, Denial> {
+        self.report();
+        self.reservation.iter_mut().for_each(|reservation| reservation.release_slots());
+        (self.ending, self.ending_between_legs) = (ending, ending);
+        (self.reported_at, self.over_limit) = (None, None);
+        self.ticket.ok_or(Denial::Refused(lost()))
+    }
+
+    /// Refuses a request that no backend would take. The leg costs nothing.
+    pub fn give_up(&mut self, reason: Reason) -> Denial {
+        self.note_decline(reason);
+        self.ending = self.ending_between_legs;
         Denial::Refused(self.ticket.map_or_else(lost, |ticket| self.driver.give_up(ticket, reason)))
     }
 
@@ -117,12 +216,13 @@ impl<'a> Permit<'a> {
                     self.stop_waiting();
                     next
                 }
-                Decision::Run(grant, backend) => {
+                Decision::Run(grant, backend, revocation) => {
                     self.ticket = Some(grant.ticket);
                     if self.lease_slots(&grant, &backend).await? {
                         self.record.dry_run = self.record.dry_run.or(grant.dry_run.map(outcome_of));
                         self.record.backend = Some(backend.clone());
                         self.backend = Some(backend);
+                        self.revocation = (!self.is_pinned).then_some(revocation);
                         return Ok(());
                     }
                     self.driver.retry(grant.ticket)

@@ -1,7 +1,7 @@
 //! The process: its listeners, its threads and its signals.
 //!
 //! pingora owns the listening sockets and the threads that serve them: `threads` for clients
-//! and one for the admin port. One more thread runs timers, probes and reloads.
+//! and one for the admin port. One more thread runs timers and probes, and another reloads.
 
 mod admin;
 mod connection;

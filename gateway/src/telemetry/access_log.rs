@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::time::Duration;
 
+use anteroom_admission::{Bottleneck, Settlement};
 use chrono::{SecondsFormat, Utc};
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -40,8 +41,20 @@ struct Line<'a> {
     duration_ms: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     retry_after_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bottleneck: Option<Bottleneck>,
     prompt_tokens: u64,
     output_tokens: u64,
+    #[serde(flatten)]
+    legs: Option<Legs>,
+}
+
+/// Logged only for a request that was cut.
+#[derive(Serialize)]
+struct Legs {
+    preemptions: u32,
+    continuations: u32,
+    recomputed_tokens: u64,
 }
 
 impl Default for AccessLog {
@@ -56,6 +69,8 @@ impl AccessLog {
     pub fn write(&self, record: &Record, outcome: Outcome) {
         let millis = |seconds: f64| (seconds * 1e4).round() / 10.0;
         let span = |span: Duration| millis(span.as_secs_f64());
+        let Settlement { preemptions, continuations, recomputed: recomputed_tokens, .. } =
+            record.settlement;
         let line = Line {
             time: Utc::now().to_rfc3339_opts(SecondsFormat::Millis, true),
             request_id: record.id.as_str(),
@@ -74,6 +89,12 @@ impl AccessLog {
             ttft_ms: record.settlement.ttft.map(millis),
             duration_ms: span(record.began.elapsed()),
             retry_after_ms: record.retry_after.map(millis),
+            bottleneck: record.bottleneck,
+            legs: (preemptions + continuations > 0).then_some(Legs {
+                preemptions,
+                continuations,
+                recomputed_tokens,
+            }),
             prompt_tokens: record.settlement.prompt,
             output_tokens: record.settlement.output,
         };

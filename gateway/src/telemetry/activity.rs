@@ -46,8 +46,8 @@ fn is_failure(outcome: Outcome) -> bool {
     ![Outcome::OK, Outcome::CLIENT_CLOSED, Outcome::BACKEND_REJECTED].contains(&outcome)
 }
 
-/// The addresses of the caller's, the pool's and the class's names, the outcome, and whether that is
-/// a dry run's prediction. The group holds those names, so their addresses cannot be reused.
+/// Pointers to the caller's, the pool's and the class's names, which the group keeps alive; the outcome;
+/// and whether that is a dry run's prediction.
 type GroupKey = ([usize; 3], Outcome, bool);
 
 #[derive(Default)]

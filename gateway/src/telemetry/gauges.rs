@@ -24,7 +24,7 @@ const BY_POOL: [Column<PoolSignals>; 3] = [
     }),
 ];
 
-const BY_CLASS: [Column<ClassSignals>; 11] = [
+const BY_CLASS: [Column<ClassSignals>; 14] = [
     ("queue_depth", "Requests waiting for a backend", Gauge, |c| Some(c.queue_depth as f64)),
     ("queue_tokens", "Prompt tokens waiting for a backend", Gauge, |c| Some(c.waiting_tokens)),
     ("queue_held", "Requests waiting for their own concurrency cap", Gauge, |c| {
@@ -48,6 +48,13 @@ const BY_CLASS: [Column<ClassSignals>; 11] = [
         Counter,
         |c| Some(c.totals.inter_token_misses as f64),
     ),
+    ("preemptions", "Legs cut for a higher class", Counter, |c| Some(c.totals.preemptions as f64)),
+    ("continuations", "Legs begun because a backend failed", Counter, |c| {
+        Some(c.totals.continuations as f64)
+    }),
+    ("recomputed_tokens", "Tokens that later legs had to send again", Counter, |c| {
+        Some(c.totals.recomputed_tokens as f64)
+    }),
     ("class_best_effort", "1 for a class that the objectives do not apply to", Gauge, |c| {
         Some(u8::from(c.best_effort).into())
     }),
@@ -67,6 +74,11 @@ const BY_BACKEND: [Column<BackendSignals>; 5] = [
     ("backend_capacity_work_per_second", "Estimated capacity", Gauge, |b| b.capacity),
     ("backend_step_seconds", "Learned time of a step at the present load", Gauge, |b| b.step_time),
 ];
+
+const BOTTLENECK: Column<()> =
+    ("backend_bottleneck", "1, with the reason, while the backend takes no more", Gauge, |()| {
+        Some(1.0)
+    });
 
 #[derive(Debug)]
 struct Snapshot {
@@ -154,6 +166,12 @@ impl Collector for Snapshot {
         table(&mut encoder, &BY_POOL, &pools)?;
         table(&mut encoder, &BY_CLASS, &classes)?;
         table(&mut encoder, &BY_BACKEND, &backends)?;
+        let closed: Vec<_> = (backends.iter())
+            .filter_map(|(labels, backend)| {
+                Some(([&labels[..], &[("reason", backend.bottleneck?.code())]].concat(), &()))
+            })
+            .collect();
+        table(&mut encoder, &[BOTTLENECK], &closed)?;
 
         type Pick = fn(&ClassSignals) -> &Histogram;
         let histograms: [(&str, &str, Pick); 2] = [

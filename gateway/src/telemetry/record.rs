@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use anteroom_admission::{Quota, Seconds, Settlement};
+use anteroom_admission::{Bottleneck, Quota, Seconds, Settlement};
 use http::StatusCode;
 use tokio::time::Instant;
 
@@ -73,9 +73,11 @@ pub struct Record {
     pub backend: Option<Arc<str>>,
     pub status: Option<StatusCode>,
     pub retry_after: Option<Seconds>,
+    /// For a refusal for lack of capacity, what the backends lacked.
+    pub bottleneck: Option<Bottleneck>,
     /// Time in the queue.
     pub waited: Duration,
-    /// In dry-run, what enforcing would have done, if not run it at once.
+    /// In dry-run: `queued`, or the refusal that enforcing would give.
     pub dry_run: Option<Outcome>,
     pub quota: Quota,
     pub settlement: Settlement,
@@ -100,6 +102,7 @@ impl Record {
             backend: None,
             status: None,
             retry_after: None,
+            bottleneck: None,
             waited: Duration::ZERO,
             dry_run: None,
             quota: Quota::default(),

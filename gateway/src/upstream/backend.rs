@@ -1,6 +1,9 @@
 //! One backend, and sending a request to it.
 
-use std::sync::{Arc, OnceLock};
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use anteroom_admission::{BackendId, EngineReport, Health};
 use anteroom_config::BackendUrl;
@@ -9,12 +12,13 @@ use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST};
 use http::{HeaderMap, HeaderValue, Method, Request, Response};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::ResponseBody;
 use super::backend_set::PoolContext;
 use super::client::{Connection, IdleConnections, RequestBody, request_body};
 use super::health::{HealthTracker, Observation};
+use super::prefill::PrefillFindings;
 
 pub struct Backend {
     pub(super) name: Arc<str>,
@@ -24,7 +28,12 @@ pub struct Backend {
     host: Option<HeaderValue>,
     pub(super) context: Arc<PoolContext>,
     pub(super) idle: IdleConnections,
-    id: OnceLock<BackendId>,
+    pub(super) findings: PrefillFindings,
+    created: Instant,
+    /// In tenths of a second from `created`.
+    last_active: AtomicU64,
+    /// In the scheduler; `None` once it has been removed, since a successor may get the same.
+    id: Mutex<Option<BackendId>>,
     tracker: Mutex<HealthTracker>,
 }
 
@@ -34,7 +43,10 @@ pub enum Failure {
     Unreachable,
     /// The connection ended, and the backend may have taken the work.
     Broken,
+    /// No reply began within `timeouts.response`.
     Timeout,
+    /// The whole backend has fallen silent.
+    Hung,
 }
 
 impl Backend {
@@ -47,46 +59,82 @@ impl Backend {
             server_name,
             context,
             idle: IdleConnections::default(),
-            id: OnceLock::new(),
+            findings: PrefillFindings::default(),
+            created: Instant::now(),
+            last_active: 0.into(),
+            id: Mutex::default(),
             tracker: Mutex::default(),
         }
     }
 
-    /// Tells it its id in the scheduler, which stays the same while it is listed.
-    pub(super) fn set_id(&self, id: BackendId) {
-        let _ = self.id.set(id);
+    pub(super) fn set_id(&self, id: Option<BackendId>) {
+        *self.id.lock() = id;
     }
 
-    /// Returns when the reply's headers have come. `on_send` is called once there is a connection,
-    /// before the first byte goes.
+    /// An idle connection, or else a new one.
+    pub async fn connection(&self) -> Result<Connection, Failure> {
+        match self.idle.take() {
+            Some(connection) => Ok(connection),
+            None => Box::pin(self.connect()).await,
+        }
+    }
+
+    /// Returns when the reply's headers have come.
     pub async fn post(
-        self: Arc<Self>,
+        self: &Arc<Self>,
+        mut connection: Connection,
         path: &str,
         headers: &HeaderMap,
         body: &[Bytes],
-        mut on_send: impl FnMut(),
     ) -> Result<Response<ResponseBody>, Failure> {
         let timeouts = self.context.settings.load().pool.timeouts;
         loop {
             let request = self.request(Method::POST, path, headers.clone(), body)?;
-            let reused = self.idle.take();
-            let is_reused = reused.is_some();
-            let mut connection = match reused {
-                Some(connection) => connection,
-                None => Box::pin(self.connect()).await?,
+            let mut sent = pin!(connection.sender.try_send_request(request));
+            let deadline = Instant::now() + timeouts.response.0;
+            let answer = loop {
+                match timeout_at(deadline.min(Instant::now() + timeouts.silence.0), &mut sent).await
+                {
+                    Ok(answer) => break Ok(answer),
+                    Err(_) if Instant::now() >= deadline => break Err(Failure::Timeout),
+                    // A reply may take long to begin, so silence alone is not enough.
+                    Err(_)
+                        if self.tracker.lock().is_unresponsive()
+                            && self.last_active().elapsed() >= timeouts.silence.0 =>
+                    {
+                        break Err(Failure::Hung);
+                    }
+                    Err(_) => {}
+                }
             };
-            on_send();
-            let sent = connection.sender.try_send_request(request);
-            let (failure, why) = match timeout(timeouts.response.0, sent).await {
-                Ok(Ok(response)) => return Ok(ResponseBody::wrap(response, self, connection)),
+            let (failure, why) = match answer {
+                Ok(Ok(response)) => {
+                    return Ok(ResponseBody::wrap(response, self.clone(), connection));
+                }
                 // The backend had closed the idle connection, and got none of the request.
-                Ok(Err(error)) if is_reused && error.message().is_some() => continue,
+                Ok(Err(error)) if connection.is_reused && error.message().is_some() => {
+                    connection = self.connection().await?;
+                    continue;
+                }
                 Ok(Err(_)) => (Failure::Broken, "it closes connections without answering"),
-                Err(_) => (Failure::Timeout, "requests time out"),
+                Err(failure) => (failure, "requests time out"),
             };
             self.observe(Observation::Failed, why);
             return Err(failure);
         }
+    }
+
+    /// Notes that the engine is generating: a reply has moved on, or its counters have.
+    pub(super) fn note_activity(&self, now: Instant) {
+        let tenths = (now.saturating_duration_since(self.created).as_millis() / 100) as u64;
+        // Every chunk comes here, and threads can share a value that they only read.
+        if self.last_active.load(Relaxed) < tenths {
+            self.last_active.store(tenths, Relaxed);
+        }
+    }
+
+    pub(super) fn last_active(&self) -> Instant {
+        self.created + Duration::from_millis(100 * self.last_active.load(Relaxed))
     }
 
     /// Adds the backend's path prefix, host and key, and the body's length.
@@ -124,8 +172,8 @@ impl Backend {
         })
     }
 
-    pub(super) fn health(&self) -> Health {
-        self.tracker.lock().health
+    pub fn is_up(&self) -> bool {
+        self.tracker.lock().health == Health::Up
     }
 
     /// Updates its health. `why` is logged if this takes it out of rotation.
@@ -137,18 +185,19 @@ impl Backend {
         if health == before {
             return;
         }
+        self.findings.clear();
         match health {
             Health::Up => tracing::info!(backend, "backend is up"),
             _ => tracing::warn!(backend, ?health, why, "backend is out of rotation"),
         }
         // Under the tracker's lock, so that the scheduler hears of changes in their order.
-        if let Some(&id) = self.id.get() {
+        if let Some(id) = *self.id.lock() {
             self.context.scheduler.set_health(self.context.pool, id, health);
         }
     }
 
     pub(super) fn report(&self, report: EngineReport) {
-        if let Some(&id) = self.id.get() {
+        if let Some(id) = *self.id.lock() {
             self.context.scheduler.report(self.context.pool, id, report);
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anteroom_admission::{Health, PoolId};
+use anteroom_admission::PoolId;
 use anteroom_config::{BackendUrl, Pool};
 use arc_swap::{ArcSwap, Guard};
 use parking_lot::{Mutex, RwLock};
@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::backend::Backend;
-use super::{Settings, discovery, probe};
+use super::{Prefill, RequestKind, Settings, discovery, probe};
 use crate::scheduler::Scheduler;
 
 /// How long readiness waits for discovery to answer at all.
@@ -98,6 +98,16 @@ impl BackendSet {
         self.members.read().get(name).map(|member| member.backend.clone())
     }
 
+    pub fn has_several(&self) -> bool {
+        self.members.read().len() > 1
+    }
+
+    /// False if a backend is known to ignore a prefix in such requests.
+    pub fn may_continue(&self, kind: &RequestKind) -> bool {
+        let members = self.members.read();
+        members.values().all(|member| member.backend.findings.get(kind) != Some(Prefill::Ignores))
+    }
+
     pub fn models(&self) -> Guard<Arc<Models>> {
         self.context.models.load()
     }
@@ -115,6 +125,8 @@ impl BackendSet {
     }
 
     fn discover(self: &Arc<Self>) {
+        // The old source stops first, or its last report could replace the new list.
+        self.discovery.lock().take();
         let (pool, set) = (self.context.settings.load().pool.clone(), Arc::downgrade(self));
         let report = move |found| set.upgrade().map_or((), |set| set.found(found));
         let task = match (pool.dns, pool.kubernetes) {
@@ -136,7 +148,7 @@ impl BackendSet {
         let members: Vec<_> =
             self.members.read().values().map(|member| member.backend.clone()).collect();
         let is_dns = self.context.settings.load().pool.dns.is_some();
-        let kept = members.iter().filter(|backend| !is_dns || backend.health() == Health::Up);
+        let kept = members.iter().filter(|backend| !is_dns || backend.is_up());
         let wanted = found.unwrap_or_else(|| {
             kept.map(|backend| (backend.server_name.clone(), backend.url.clone())).collect()
         });
@@ -164,7 +176,7 @@ impl BackendSet {
             .collect();
         let names: Vec<_> = backends.iter().map(|backend| backend.name.clone()).collect();
         let ids = self.context.scheduler.set_backends(self.context.pool, &names);
-        backends.iter().zip(ids).for_each(|(backend, id)| backend.set_id(id));
+        backends.iter().zip(ids).for_each(|(backend, id)| backend.set_id(Some(id)));
         // The models stand until a backend next reports, so a pool that is briefly empty keeps them.
         self.context
             .reported
@@ -179,5 +191,6 @@ impl BackendSet {
             });
             members.insert(backend.name.clone(), member);
         }
+        old.values().for_each(|removed| removed.backend.set_id(None));
     }
 }

@@ -38,6 +38,7 @@ pub fn request_body(pieces: &[Bytes]) -> RequestBody {
 /// Dropping it closes the connection, which makes an engine cancel the work.
 pub struct Connection {
     pub sender: SendRequest<RequestBody>,
+    pub is_reused: bool,
     _task: AbortOnDropHandle<hyper::Result<()>>,
 }
 
@@ -45,7 +46,11 @@ impl Connection {
     pub async fn over(transport: Box<dyn Transport>) -> hyper::Result<Self> {
         let handshake = Builder::new().max_buf_size(MAX_BUFFER).handshake(TokioIo::new(transport));
         let (sender, connection) = handshake.await?;
-        Ok(Self { sender, _task: AbortOnDropHandle::new(tokio::spawn(connection)) })
+        Ok(Self {
+            sender,
+            is_reused: false,
+            _task: AbortOnDropHandle::new(tokio::spawn(connection)),
+        })
     }
 }
 
@@ -65,7 +70,8 @@ impl IdleConnections {
         }
     }
 
-    pub fn put(&self, connection: Connection, after_stream: bool) {
+    pub fn put(&self, mut connection: Connection, after_stream: bool) {
+        connection.is_reused = true;
         let rest = if after_stream { REST_AFTER_STREAM } else { Duration::ZERO };
         let mut idle = self.0.lock();
         if idle.len() >= MAX_IDLE {

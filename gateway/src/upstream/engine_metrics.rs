@@ -1,5 +1,7 @@
 //! Reads an engine's load from its Prometheus page: vLLM, SGLang, TGI or llama.cpp.
 
+use std::collections::HashSet;
+
 use anteroom_admission::EngineReport;
 use anteroom_config::exposition::{Sample, samples};
 
@@ -21,6 +23,7 @@ const KV_USAGE: &[&str] =
     &["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc", "sglang:token_usage"];
 const ACTIVITY: &[&str] = &[
     "vllm:generation_tokens_total",
+    "sglang:realtime_tokens_total",
     "sglang:generation_tokens_total",
     "tgi_request_generated_tokens_sum",
     "llamacpp:n_decode_total",
@@ -34,8 +37,7 @@ pub fn read(page: &str) -> Option<EngineReport> {
             .iter()
             .any(|names| names.contains(&name))
     };
-    let found: Vec<Sample> =
-        samples(page).filter(|sample| wanted(sample.name) && is_total(sample)).collect();
+    let found = one_per_engine(samples(page).filter(|sample| wanted(sample.name)));
     let combine = |names: &[&str], join: fn(f64, f64) -> f64| {
         let of = |name: &&str| {
             found
@@ -47,37 +49,35 @@ pub fn read(page: &str) -> Option<EngineReport> {
         names.iter().find_map(of).filter(|value| (0.0..=f64::MAX).contains(value))
     };
     let sum = |names| combine(names, |a, b| a + b);
-    let vllm_tokens =
-        found.iter().filter(|sample| sample.name == VLLM_CACHE).filter_map(|sample| {
-            let number = |label| {
-                sample
-                    .label(label)?
-                    .parse::<f64>()
-                    .ok()
-                    .filter(|number| number.is_normal() && *number > 0.0)
-            };
-            number("kv_cache_size_tokens")
-                .or_else(|| Some(number("num_gpu_blocks")? * number("block_size")?))
-        });
+    let of_cache = |label| {
+        let pages = found.iter().filter(|sample| sample.name == VLLM_CACHE);
+        let numbers = pages.filter_map(move |sample| sample.label(label)?.parse::<f64>().ok());
+        numbers.filter(|number| number.is_normal() && *number > 0.0)
+    };
+    // The token capacity is per engine; the block count is already the total.
+    let vllm_tokens = (of_cache("kv_cache_size_tokens").reduce(|a, b| a + b))
+        .or_else(|| Some(of_cache("num_gpu_blocks").next()? * of_cache("block_size").next()?));
     let report = EngineReport {
         running: sum(RUNNING),
         waiting: sum(WAITING),
         kv_usage: combine(KV_USAGE, f64::max).map(|usage| usage.min(1.0)),
-        kv_tokens: vllm_tokens
-            .reduce(|a, b| a + b)
-            .or(sum(&[SGLANG_CACHE]))
-            .filter(|tokens| tokens.is_normal()),
+        kv_tokens: vllm_tokens.or(sum(&[SGLANG_CACHE])).filter(|tokens| tokens.is_normal()),
         activity: sum(ACTIVITY).unwrap_or(0.0),
     };
     (report != EngineReport::default()).then_some(report)
 }
 
-/// SGLang breaks its totals down by priority, and repeats them on each rank of one engine.
-fn is_total(sample: &Sample) -> bool {
-    let is_first = |label| sample.label(label).is_none_or(|value| matches!(&*value, "" | "0"));
-    sample.label("priority").is_none_or(|priority| priority.is_empty())
-        && is_first("tp_rank")
-        && is_first("pp_rank")
+/// SGLang breaks its totals down by priority, and may repeat an engine's figures on each of its tensor and
+/// pipeline ranks. Under data parallelism each `dp_rank` is an engine, whatever its other ranks.
+fn one_per_engine<'a>(samples: impl Iterator<Item = Sample<'a>>) -> Vec<Sample<'a>> {
+    let mut seen = HashSet::new();
+    let totals =
+        samples.filter(|sample| sample.label("priority").is_none_or(|value| value.is_empty()));
+    let is_first = |sample: &Sample<'a>| {
+        let engine = ["dp_rank", "mode"].map(|label| sample.label(label).map(String::from));
+        sample.label("tp_rank").is_none() || seen.insert((sample.name, engine))
+    };
+    totals.filter(is_first).collect()
 }
 
 /// For `make fuzz`: whatever the page, pacing is given only finite figures of zero or more.
@@ -123,6 +123,23 @@ vllm:num_requests_running{engine="1"} 3
 vllm:cache_config_info{block_size="16",kv_cache_size_tokens="None",num_gpu_blocks="100"} 1"#;
         assert_eq!(load(page), [Some(5.0), None, Some(0.5), Some(1600.0)]);
         assert_eq!(load("vllm:gpu_cache_usage_perc 0.25")[2], Some(0.25));
+    }
+
+    #[test]
+    fn each_data_parallel_engine_counts_once_whatever_its_other_ranks() {
+        let series = |(dp, tp, pp)| {
+            let ranks = format!(r#"{{dp_rank="{dp}",tp_rank="{tp}",pp_rank="{pp}"}}"#);
+            format!("sglang:num_running_reqs{ranks} 5\nsglang:max_total_num_tokens{ranks} 1000\n")
+        };
+        let page =
+            [(0, 0, 0), (0, 1, 0), (0, 0, 1), (1, 2, 0), (1, 3, 0), (2, 4, 0)].map(series).concat();
+        assert_eq!(load(&page), [Some(15.0), None, None, Some(3000.0)]);
+        let cache = |engine| {
+            format!(
+                "vllm:cache_config_info{{engine=\"{engine}\",block_size=\"16\",num_gpu_blocks=\"100\"}} 1\n"
+            )
+        };
+        assert_eq!(load(&[0, 1].map(cache).concat())[3], Some(1600.0));
     }
 
     #[test]

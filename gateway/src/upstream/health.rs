@@ -32,6 +32,10 @@ pub struct HealthTracker {
 }
 
 impl HealthTracker {
+    pub fn is_unresponsive(&self) -> bool {
+        self.timeouts >= TIMEOUTS_TO_GO_DOWN
+    }
+
     pub fn observe(&mut self, now: Instant, observation: Observation) {
         let ejected = self.ejection.is_some_and(|(since, length)| now < since + length);
         self.timeouts = match observation {

@@ -7,14 +7,16 @@ mod connector;
 mod discovery;
 mod engine_metrics;
 mod health;
+mod prefill;
 mod probe;
 mod response;
 mod settings;
 
-pub use backend::Failure;
+pub use backend::{Backend, Failure};
 pub use backend_set::BackendSet;
 pub use connector::read_certificates;
 #[cfg(feature = "fuzz")]
 pub use engine_metrics::fuzz_engine_metrics;
+pub use prefill::{Prefill, RequestKind};
 pub use response::ResponseBody;
 pub use settings::Settings;

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anteroom_admission::Health;
 use anteroom_protocol::MODELS;
 use bytes::Bytes;
 use http::{HeaderMap, Method, StatusCode};
@@ -23,6 +22,8 @@ const MAX_PAGE: usize = 4 << 20;
 const MAX_MODELS: usize = 4096;
 const MODELS_INTERVAL: Duration = Duration::from_secs(10);
 const METRICS_INTERVAL: Duration = Duration::from_millis(500);
+/// While requests wait for a backend to prove that it has room.
+const HURRIED_METRICS_INTERVAL: Duration = Duration::from_millis(25);
 /// How soon a backend that serves no metrics is asked again.
 const METRICS_RETRY: Duration = Duration::from_secs(30);
 
@@ -34,7 +35,7 @@ async fn watch_health(backend: &Backend, probed: watch::Sender<bool>) {
     let (idle, mut models_read) = (IdleConnections::default(), None::<Instant>);
     loop {
         let settings = backend.context.settings.load_full();
-        let was_up = backend.health() == Health::Up;
+        let was_up = backend.is_up();
         match get(backend, &idle, &settings.pool.health.path).await {
             Ok((status, _)) if status.is_server_error() => {
                 backend.observe(Observation::ProbeFailed, &format!("its health is {status}"))
@@ -46,7 +47,7 @@ async fn watch_health(backend: &Backend, probed: watch::Sender<bool>) {
                 }
                 backend.observe(Observation::ProbePassed, "");
             }
-            Err(Failure::Timeout | Failure::Broken) => {
+            Err(Failure::Timeout | Failure::Hung | Failure::Broken) => {
                 backend.observe(Observation::ProbeTimedOut, "its health does not answer")
             }
             // Connecting has already noted this.
@@ -89,25 +90,40 @@ async fn read_models(backend: &Backend, idle: &IdleConnections) -> bool {
     true
 }
 
+/// Pacing needs the metrics often. Under a fixed cap they only tell a silent stream from a hung engine.
 async fn watch_metrics(backend: &Backend) {
-    let idle = IdleConnections::default();
+    let (idle, mut activity) = (IdleConnections::default(), None);
     loop {
         let pool = &backend.context.settings.load_full().pool;
-        let mut pause = METRICS_INTERVAL;
+        let is_paced = pool.max_concurrency_per_backend.is_none();
+        let unhurried = (pool.timeouts.silence.0 / 4).clamp(METRICS_INTERVAL, METRICS_RETRY);
+        let (mut pause, mut may_hurry) =
+            (if is_paced { METRICS_INTERVAL } else { unhurried }, false);
         if pool.engine_metrics
-            && pool.max_concurrency_per_backend.is_none()
-            && backend.health() == Health::Up
+            && backend.is_up()
+            && let Ok((_, page)) = get(backend, &idle, "/metrics").await
         {
-            match get(backend, &idle, "/metrics")
-                .await
-                .map(|(_, page)| engine_metrics::read(&String::from_utf8_lossy(&page)))
-            {
-                Ok(Some(report)) => backend.report(report),
-                Ok(None) => pause = METRICS_RETRY,
-                Err(_) => {}
+            match engine_metrics::read(&String::from_utf8_lossy(&page)) {
+                Some(report) => {
+                    if activity.replace(report.activity).is_some_and(|old| old != report.activity) {
+                        backend.note_activity(Instant::now());
+                    }
+                    if is_paced {
+                        backend.report(report);
+                        may_hurry = true;
+                    }
+                }
+                None => pause = METRICS_RETRY,
             }
         }
-        tokio::time::sleep(pause).await;
+        let wanted = async {
+            tokio::time::sleep(HURRIED_METRICS_INTERVAL).await;
+            backend.context.scheduler.reports_wanted(backend.context.pool).await;
+        };
+        tokio::select! {
+            () = tokio::time::sleep(pause) => {}
+            () = wanted, if may_hurry => {}
+        }
     }
 }
 

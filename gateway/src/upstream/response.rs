@@ -2,15 +2,15 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::time::Duration;
 
+use anteroom_config::Timeouts;
 use bytes::Bytes;
 use http::Response;
 use http::header::TRANSFER_ENCODING;
 use http_body::Body;
-use http_body_util::{BodyExt, Limited};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use tokio::time::{Instant, Sleep, sleep, timeout};
+use tokio::time::{Instant, Sleep, sleep};
 
 use super::backend::{Backend, Failure};
 use super::client::Connection;
@@ -22,8 +22,10 @@ pub struct ResponseBody {
     connection: Connection,
     body: Incoming,
     ends_by_closing: bool,
-    /// How long the reply may pause.
-    silence: Duration,
+    timeouts: Timeouts,
+    /// Whether the latest piece was more than a comment, and when such a piece was last passed on.
+    had_data: bool,
+    last_data: Instant,
     /// One timer serves the whole reply. Moving it later takes no lock, as making a new one would.
     timer: Pin<Box<Sleep>>,
 }
@@ -36,9 +38,18 @@ impl ResponseBody {
     ) -> Response<Self> {
         let is_chunked = response.headers().contains_key(TRANSFER_ENCODING);
         let ends_by_closing = !is_chunked && response.size_hint().exact().is_none();
-        let silence = backend.context.settings.load().pool.timeouts.silence.0;
-        let timer = Box::pin(sleep(silence));
-        response.map(|body| Self { backend, connection, body, ends_by_closing, silence, timer })
+        let timeouts = backend.context.settings.load().pool.timeouts;
+        let timer = Box::pin(sleep(timeouts.silence.0));
+        response.map(|body| Self {
+            backend,
+            connection,
+            body,
+            ends_by_closing,
+            timeouts,
+            had_data: false,
+            last_data: Instant::now(),
+            timer,
+        })
     }
 
     /// How much is still to come, if the backend said.
@@ -51,26 +62,47 @@ impl ResponseBody {
         self.ends_by_closing
     }
 
-    /// The next piece, or `None` at the end.
+    /// The next piece, or `None` at the end. An engine holds back tool calls and hidden reasoning, so a
+    /// silent reply times out only once its whole backend is silent, or after `timeouts.response`. Keep-alive
+    /// comments count as silence only for the latter.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
-        let silent = async {
-            self.timer.as_mut().reset(Instant::now() + self.silence);
-            self.timer.as_mut().await;
-        };
-        tokio::select! {
-            biased;
-            frame = self.body.frame() => {
-                let frame = frame.transpose().map_err(|_| Failure::Broken)?;
-                Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
-            }
-            () = silent => Err(Failure::Timeout),
+        let (began, Timeouts { silence, response, .. }) = (Instant::now(), self.timeouts);
+        if std::mem::take(&mut self.had_data) {
+            self.last_data = began;
+            self.backend.note_activity(began);
         }
+        let latest = self.last_data + response.0.max(silence.0);
+        let silent = async {
+            let mut deadline = latest.min(began + silence.0);
+            loop {
+                self.timer.as_mut().reset(deadline);
+                self.timer.as_mut().await;
+                let extended = latest.min(self.backend.last_active() + silence.0);
+                if extended <= std::mem::replace(&mut deadline, extended) {
+                    break;
+                }
+            }
+        };
+        let frame = tokio::select! {
+            biased;
+            frame = self.body.frame() => frame.transpose().map_err(|_| Failure::Broken)?,
+            () = silent => return Err(Failure::Hung),
+        };
+        let data = frame.map(|frame| frame.into_data().unwrap_or_default());
+        self.had_data = data.as_ref().is_some_and(|data| !data.starts_with(b":"));
+        Ok(data)
     }
 
-    /// All the rest, unless it breaks off, stalls or is longer than `limit`.
-    pub async fn collect(&mut self, limit: usize) -> Option<Bytes> {
-        let collected = timeout(self.silence, Limited::new(&mut self.body, limit).collect()).await;
-        Some(collected.ok()?.ok()?.to_bytes())
+    /// All the rest. More than `limit` counts as broken.
+    pub async fn collect(&mut self, limit: usize) -> Result<Bytes, Failure> {
+        let (mut pieces, mut length) = (Vec::new(), 0);
+        while self.bytes_left() != Some(0)
+            && let Some(piece) = self.next().await?
+        {
+            length += piece.len();
+            (length <= limit).then(|| pieces.push(piece)).ok_or(Failure::Broken)?;
+        }
+        Ok(if pieces.len() == 1 { pieces.remove(0) } else { pieces.concat().into() })
     }
 
     /// The reply was read to its end. Keeps the connection for another request.

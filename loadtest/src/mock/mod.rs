@@ -25,6 +25,7 @@ use tokio::net::TcpListener;
 
 use self::choice::Finish;
 use self::driver::{Driver, Generation};
+use self::model::BYTES_PER_TOKEN;
 use self::prompt::Body;
 use self::wire::{Api, Reply};
 use crate::engine::{Profile, Refusal};
@@ -84,6 +85,7 @@ pub async fn serve(
         })
         .route("/health", get(async || ()))
         .route("/v1/models", get(models))
+        .route("/tokenize", post(tokenize))
         .route(
             "/metrics",
             get(async |State(mock): State<Arc<Mock>>| {
@@ -103,6 +105,11 @@ async fn models(State(mock): State<Arc<Mock>>) -> Response {
     let length = mock.options.profile.longest_sequence();
     let model = json!({"id": mock.options.model, "object": "model", "created": 0, "owned_by": "vllm", "max_model_len": length});
     Json(json!({"object": "list", "data": [model]})).into_response()
+}
+
+async fn tokenize(Json(body): Json<serde_json::Value>) -> Response {
+    let count = body["prompt"].as_str().map_or(0, |text| text.len() / BYTES_PER_TOKEN);
+    Json(json!({"count": count, "tokens": vec![0; count]})).into_response()
 }
 
 fn error(status: StatusCode, kind: &str, message: &str) -> Response {

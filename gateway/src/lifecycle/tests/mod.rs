@@ -1,5 +1,6 @@
 //! The lifecycle with no socket.
 
+mod legs;
 mod rig;
 
 use std::collections::BTreeSet;
@@ -119,7 +120,7 @@ async fn a_declined_request_goes_to_another_backend_and_is_charged_once() {
 async fn a_request_that_every_attempt_declines_is_refused_and_costs_nothing() {
     let rig = Rig::new(ONE_SLOT);
     let reply = rig.spawn(CHAT, "standard", &chat());
-    for _ in 0..super::MAX_DECLINES {
+    for _ in 0..super::answer::MAX_DECLINES {
         rig.next_sent().await.answer(503, "application/json");
     }
     assert_eq!(reply.await.unwrap().0, 429);

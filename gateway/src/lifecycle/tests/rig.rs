@@ -136,6 +136,12 @@ tenants: [{{name: anonymous, limits: {{tokens_per_minute: 1, burst_tokens: {BURS
     }
 }
 
+/// A chat chunk of the answer `id`.
+pub fn word(id: &str, text: &str) -> String {
+    let chunk = serde_json::json!({"id": id, "choices": [{"delta": {"content": text}}]});
+    format!("data: {chunk}\n\n")
+}
+
 async fn serve(
     backend: String,
     request: Request<Incoming>,
@@ -144,9 +150,22 @@ async fn serve(
     if request.method() == Method::GET {
         return Ok(Response::new(StreamBody::new(futures_util::stream::empty().boxed())));
     }
+    let is_tokenize = request.uri() == "/tokenize";
     let body = serde_json::from_slice(&request.into_body().collect().await?.to_bytes())?;
     let (reply, replied) = oneshot::channel();
-    let _ = sent.send(Sent { backend, body, reply });
+    let request = Sent { backend, body, reply };
+    if is_tokenize {
+        request.answer(404, "text/plain");
+    } else if request.body["temperature"] == 0 {
+        // A probe. The host `restarts` ignores its prefix.
+        let prefix = request.body["messages"][1]["content"]
+            .as_str()
+            .filter(|_| request.backend != "restarts");
+        let text = &"four, five, six, seven"[prefix.map_or(0, str::len)..];
+        let _ = request.stream().0.send(Ok(word("probe", text).into()));
+    } else {
+        let _ = sent.send(request);
+    }
     Ok(replied.await?)
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use anteroom_admission::{BucketLevel, Quota, Rate, Seconds};
+use anteroom_admission::{BucketLevel, KeyId, Quota, Rate, Seconds};
 use anteroom_config::Limits;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use redis::{Script, ScriptInvocation};
@@ -104,12 +104,15 @@ pub struct Update {
     pub lease: String,
     /// Each with the requests and tokens to charge it; `None` leaves its buckets alone.
     pub accounts: Vec<(Account, Option<[f64; 2]>)>,
+    /// The key whose local buckets are set from Redis's reply.
+    pub key: Option<KeyId>,
 }
 
 impl Update {
     pub fn lease_only(action: Action, lease: &str, accounts: &[Account]) -> Self {
         Self {
             action,
+            key: None,
             lease: lease.to_owned(),
             accounts: accounts.iter().map(|account| (account.clone(), None)).collect(),
         }

@@ -14,7 +14,7 @@ mod writer;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use anteroom_admission::{CapScope, KeyId, PoolId, Sharing, Summary};
+use anteroom_admission::{CapScope, KeyId, PoolId, Quota, Sharing, Summary};
 use anteroom_config::{Config, Key, Mode, Redis, Tenant};
 use arc_swap::{ArcSwap, ArcSwapOption};
 use foldhash::HashMap;
@@ -23,7 +23,7 @@ use redis::{FromRedisValue, ScriptInvocation};
 use tokio::sync::watch;
 
 pub use self::accounts::Account;
-use self::accounts::KeyNames;
+use self::accounts::{KeyNames, Update, UpdateResult};
 pub use self::connection::Address;
 use self::connection::Connection;
 pub use self::reservation::Reservation;
@@ -161,6 +161,13 @@ impl SharedLimits {
         if self.is_connected() {
             self.driver.apply_summaries(own, others);
         }
+    }
+
+    /// Copies the key's and the tenant's levels to the buckets here, and returns them.
+    fn sync_buckets(&self, key: KeyId, update: &Update, result: &UpdateResult) -> [Quota; 2] {
+        let quotas = [0, 1].map(|at| update.accounts[at].0.quota(Some(result.levels(at))));
+        self.driver.sync_buckets(key, quotas);
+        quotas
     }
 
     /// Tells admission whether Redis found a cap full. `announced` is the number of freed slots

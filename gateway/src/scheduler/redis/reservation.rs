@@ -12,8 +12,9 @@ use super::SharedLimits;
 use super::accounts::{Account, Action, Update, UpdateResult};
 use crate::scheduler::Denial;
 
-/// A stream is charged whenever it is this many tokens past what it has paid.
+/// A stream is charged whenever it is this many tokens past what it has paid, or this part of a small bucket.
 const TOP_UP: f64 = 64.0;
+const TOP_UP_OF_BURST: f64 = 0.001;
 
 pub struct Reservation {
     shared: Arc<SharedLimits>,
@@ -24,8 +25,6 @@ pub struct Reservation {
     enforces: bool,
     /// The tokens that each account has paid; `None` until they have reserved.
     paid: Option<[f64; 2]>,
-    /// The tokens that the request has used so far.
-    used: f64,
     /// On the key's and the tenant's caps.
     lease: Option<Lease>,
     backend_lease: Option<Lease>,
@@ -80,16 +79,7 @@ impl Reservation {
         accounts: [Account; 2],
         enforces: bool,
     ) -> Self {
-        Self {
-            shared,
-            key,
-            accounts,
-            enforces,
-            paid: None,
-            used: 0.0,
-            lease: None,
-            backend_lease: None,
-        }
+        Self { shared, key, accounts, enforces, paid: None, lease: None, backend_lease: None }
     }
 
     fn has_buckets(&self) -> bool {
@@ -141,6 +131,7 @@ impl Reservation {
         let lease = self.needs_lease().then(|| Lease::new(&self.shared, &self.accounts));
         let update = Update {
             action: Action::Take,
+            key: None,
             lease: lease.as_ref().map_or(String::new(), |lease| lease.id.clone()),
             accounts: self
                 .accounts
@@ -153,10 +144,9 @@ impl Reservation {
             return Ok(None);
         };
         self.lease = lease.and_then(|lease| lease.kept(Some(&result)));
-        let quotas = [0, 1].map(|at| self.accounts[at].quota(Some(result.levels(at))));
-        self.shared.driver.sync_buckets(self.key, quotas);
+        let quotas = self.shared.sync_buckets(self.key, &update, &result);
         arrival.payment = if result.charged() {
-            (self.paid, self.used) = (Some(amounts), prompt);
+            self.paid = Some(amounts);
             Payment::Shared
         } else {
             Payment::Refused(
@@ -196,15 +186,18 @@ impl Reservation {
         (self.lease, self.backend_lease) = (None, None);
     }
 
-    pub fn progress(&mut self, tokens: u64) {
-        self.used += tokens as f64;
-        let limited = self.accounts.iter().map(|account| account.tokens.is_some());
+    /// Charges the accounts, in the background, once `used` tokens are well past what they have paid.
+    pub fn top_up(&mut self, used: f64) {
+        let steps = self
+            .accounts
+            .each_ref()
+            .map(|account| Some(TOP_UP.min(account.tokens?.burst * TOP_UP_OF_BURST)));
         let behind = |paid: &[f64; 2]| {
-            paid.iter().zip(limited).any(|(paid, limited)| limited && self.used - paid >= TOP_UP)
+            paid.iter().zip(steps).any(|(paid, step)| step.is_some_and(|step| used - paid > step))
         };
         if let Some(paid) = self.paid.filter(behind) {
-            self.give(String::new(), paid.map(|paid| [0.0, (self.used - paid).max(0.0)]));
-            self.paid = Some(paid.map(|paid| paid.max(self.used)));
+            self.give(String::new(), paid.map(|paid| [0.0, (used - paid).max(0.0)]));
+            self.paid = Some(paid.map(|paid| paid.max(used)));
         }
     }
 
@@ -218,6 +211,11 @@ impl Reservation {
 
     fn give(&self, lease: String, charges: [[f64; 2]; 2]) {
         let accounts = self.accounts.iter().cloned().zip(charges.map(Some)).collect();
-        self.shared.writer.submit(Update { action: Action::Give, lease, accounts });
+        self.shared.writer.submit(Update {
+            action: Action::Give,
+            lease,
+            accounts,
+            key: Some(self.key),
+        });
     }
 }

@@ -68,8 +68,10 @@ fn both(redis: &mut Redis, tenant: &str, vectors: &[Vector]) -> [Vec<(bool, f64)
         };
         let charged = accounts(tenant, &limits, &Limits::default())
             .map(|account| (account, Some([1.0, tokens])));
-        let result =
-            redis.run(now, &Update { action, lease: String::new(), accounts: charged.into() });
+        let result = redis.run(
+            now,
+            &Update { action, lease: String::new(), accounts: charged.into(), key: None },
+        );
         if action == Action::Take {
             bucket.resize(now, rate(limit));
         }

@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::SharedLimits;
-use super::accounts::{Account, Action, Update};
+use super::accounts::{Account, Action, Update, UpdateResult};
 
 /// Updates that wait, about 20 MB. Further ones are dropped: their leases expire, and their
 /// reservations stand as the charge.
@@ -81,7 +81,12 @@ impl Writer {
 pub async fn run(shared: Arc<SharedLimits>, mut updates: mpsc::Receiver<Update>) {
     let (writer, mut batch, mut renew_at) = (&shared.writer, Vec::new(), Instant::now());
     let send = async |update: &Update| {
-        shared.run::<Vec<f64>>(&update.call(&shared.names, None)).await.is_some()
+        let result = shared.run(&update.call(&shared.names, None)).await.map(UpdateResult);
+        let has_charge = update.accounts.iter().all(|(_, charge)| charge.is_some());
+        if let Some((key, result)) = update.key.zip(result.as_ref()).filter(|_| has_charge) {
+            shared.sync_buckets(key, update, result);
+        }
+        result.is_some()
     };
     loop {
         while !shared.is_connected() {
