@@ -3,7 +3,7 @@ export PATH := $(PATH):/usr/sbin
 JS := .rigs/js/node_modules/.bin
 RELEASE = anteroom-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(shell rustc --print host-tuple)
 
-.PHONY: demo test e2e lint audit fuzz soak release dist bench bench-peers bench-priority bench-replicas bench-webhook goodput \
+.PHONY: demo test e2e lint audit fuzz soak release dist bench bench-engine bench-peers bench-priority bench-replicas bench-webhook goodput \
 	matrix autoscaling generate build-tools
 
 demo: build-tools
@@ -65,6 +65,12 @@ dist: release
 bench: build-tools
 	@scripts/need nginx=nginx-light
 	cargo bench --locked --package anteroom --bench bench -- cpu memory decisions
+
+bench-engine: build-tools
+	@scripts/need python3=python3-venv
+	@scripts/rig python llama model
+	cargo build --locked
+	.rigs/python/bin/pytest --capture no e2e/bench_engine.py
 
 bench-peers: build-tools
 	@scripts/need haproxy python3=python3-venv

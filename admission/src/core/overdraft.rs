@@ -6,9 +6,9 @@
 use super::Admission;
 use crate::{BucketLevel, Interruption, Reason, Refusal, Seconds, Ticket, Verdict};
 
-/// The debt at which requests stop, as a part of the burst. What they generate before they are told adds
-/// to it, and all together must stay within one burst.
-const MAX_DEBT: f64 = 0.5;
+/// The debt at which requests stop, as a part of the burst. The true debt must stay within one burst, though
+/// reports come late, and a stream with several tokens to an event is undercounted until its end.
+const MAX_DEBT: f64 = 0.25;
 
 /// How a running request stands with its token limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
