@@ -190,6 +190,10 @@ pub(crate) struct Legs {
 }
 
 impl Legs {
+    pub fn is_cut_often(&self) -> bool {
+        self.preemptions >= POLICY.cuts_before_guarantee
+    }
+
     /// How far back it looks for higher classes before it takes their room again. Each cut doubles
     /// that, so a pattern that keeps cutting it is soon waited out.
     pub fn backoff(&self) -> Seconds {
@@ -211,6 +215,11 @@ impl Request {
         self.legs
             .paused_at
             .is_some_and(|at| now - at >= POLICY.urgent_after * (self.timeout_at - at))
+    }
+
+    /// Whether its next leg may be one that cannot be cut.
+    pub fn may_run_to_its_end(&self) -> bool {
+        !self.resumable || (!self.streamed && self.legs.is_cut_often())
     }
 
     pub fn may_be_cut(&self, run: &Run) -> bool {

@@ -21,11 +21,14 @@ const ENGINES: usize = 2;
 const SLOWDOWN: f64 = 2.0;
 const ROUND: f64 = 60.0;
 /// Each tenant's class, its load as a fraction of capacity, and when in each round it sends.
-const TENANTS: [(&str, &str, f64, std::ops::Range<f64>); 3] = [
-    ("chat", "interactive", 0.25, 0.0..ROUND),
-    ("search", "standard", 0.15, 0.0..ROUND),
+const TENANTS: [(&str, &str, f64, std::ops::Range<f64>); 4] = [
+    ("chat", "interactive", 0.1, 0.0..ROUND),
+    ("search", "standard", 0.05, 0.0..ROUND),
     ("backfill", "batch", 3.0, 10.0..40.0),
+    ("launch", "interactive", 0.35, 25.0..35.0),
 ];
+/// Batch replies are longer than the others by this many tokens.
+const BATCH_EXTRA: u32 = 300;
 
 /// Run a gateway, simulated engines and mixed traffic on loopback
 #[derive(clap::Args)]
@@ -69,7 +72,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         "classes": [
             {"name": "interactive", "queue_timeout": "2s"},
             {"name": "standard", "queue_timeout": "10s"},
-            {"name": "batch", "queue_timeout": "10s", "min_share": 0.05, "best_effort": true},
+            {"name": "batch", "queue_timeout": "20s", "min_share": 0.05, "best_effort": true},
         ],
         "pools": [{"name": MODEL, "backends": backends, "objectives": {"ttft": "3s", "inter_token": "50ms"}}],
         "tenants": tenants,
@@ -94,7 +97,8 @@ async fn play(addresses: Addresses, keys: Vec<String>, profile: Profile) -> anyh
     let admin = addresses.admin.map(|address| format!("http://{address}")).unwrap_or_default();
     crate::say(format!(
         "Anteroom stands in front of {ENGINES} simulated engines. Each minute, from second 10 to 40, a batch\n\
-         tenant floods them with three times their capacity. Ctrl-C stops it.\n\n\
+         tenant floods them with three times their capacity. From second 25 to 35 interactive traffic\n\
+         surges, and batch requests are paused to make room. Ctrl-C stops it.\n\n\
          Dashboard  {admin}/\nYour key   {key}\n\n\
          curl -N {url}/v1/chat/completions -H 'Authorization: Bearer {key}' \\\n  \
          -d '{{\"model\": \"{MODEL}\", \"stream\": true, \"messages\": [{{\"role\": \"user\", \"content\": \"Hello\"}}]}}'\n"
@@ -111,8 +115,9 @@ async fn play(addresses: Addresses, keys: Vec<String>, profile: Profile) -> anyh
         timeout: Duration::from_secs(120),
         window: 0.0..ROUND,
     });
-    let trace = Kind::Chat.generate(1);
-    let capacity = trace.capacity(&profile) * ENGINES as f64;
+    let (chat, mut jobs) = (Kind::Chat.generate(1), Kind::Chat.generate(2));
+    jobs.rows.iter_mut().for_each(|row| row.output += BATCH_EXTRA);
+    tokio::spawn(announce_preemptions(admin));
     let clients = TENANTS.map(|(name, class, ..)| Client {
         class: Some(class.to_owned()),
         ..Client::new(name, 1.0)
@@ -122,10 +127,12 @@ async fn play(addresses: Addresses, keys: Vec<String>, profile: Profile) -> anyh
     for round in 1.. {
         let schedule = TENANTS.into_iter().enumerate().fold(
             Schedule::new(round),
-            |schedule, (client, (_, _, load, when))| {
+            |schedule, (client, (_, class, load, when))| {
                 let shares: [f64; TENANTS.len()] =
                     std::array::from_fn(|other| u8::from(other == client).into());
-                schedule.add(&trace, Timing::Poisson(load * capacity), when, &shares)
+                let trace = if class == "batch" { &jobs } else { &chat };
+                let capacity = trace.capacity(&scorer.profile) * ENGINES as f64;
+                schedule.add(trace, Timing::Poisson(load * capacity), when, &shares)
             },
         );
         let (planned, target, clients, scorer) =
@@ -136,6 +143,24 @@ async fn play(addresses: Addresses, keys: Vec<String>, profile: Profile) -> anyh
             crate::say(Report::new(String::new(), true, &scorer, vec![run]).table() + "\n")
         });
         tokio::time::sleep(Duration::from_secs_f64(ROUND)).await;
+    }
+    Ok(())
+}
+
+/// Says whenever the gateway's signals show that more batch requests have given way.
+async fn announce_preemptions(admin: String) -> anyhow::Result<()> {
+    let (http, mut announced) = (http_load::http_client()?, 0);
+    let mut seconds = tokio::time::interval(Duration::from_secs(1));
+    for second in 0.. {
+        seconds.tick().await;
+        let preemptions = http_load::preemptions(&http, &admin).await?;
+        let more = preemptions - std::mem::replace(&mut announced, preemptions);
+        if more > 0 {
+            let second = second % ROUND as u64;
+            crate::say(format!(
+                "Second {second}: paused {more} of the batch requests to make room."
+            ))?;
+        }
     }
     Ok(())
 }

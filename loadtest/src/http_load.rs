@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anteroom_admission::Seconds;
+use anteroom_admission::{Seconds, Signals};
 use anyhow::Context;
 use eventsource_stream::Eventsource;
 use futures_util::StreamExt;
@@ -46,6 +46,13 @@ pub struct Target {
 pub fn http_client() -> anyhow::Result<reqwest::Client> {
     // Engines close idle connections after 5 s.
     Ok(reqwest::Client::builder().pool_idle_timeout(Duration::from_secs(3)).build()?)
+}
+
+/// How many legs the gateway with this admin URL has cut, which its clients cannot see.
+pub async fn preemptions(http: &reqwest::Client, admin: &str) -> anyhow::Result<u64> {
+    let signals: Signals = http.get(format!("{admin}/signals")).send().await?.json().await?;
+    let classes = signals.pools.iter().flat_map(|pool| &pool.classes);
+    Ok(classes.map(|class| class.totals.preemptions).sum())
 }
 
 impl Caller {

@@ -250,6 +250,9 @@ impl Admission {
         if reason.is_lack_of_capacity() {
             queue.drain.last_shed = Some(now);
             pool.totals[entry.class].refused(entry.cost, is_retry);
+            if pool.roles[entry.class + 1..].iter().any(|role| role.yields) {
+                pool.backends.all_mut().for_each(|backend| backend.occupancy.note_shortage(now));
+            }
         }
         let retry_after = queue.schedule_retry(now, entry, first, takes);
         let is_gated = reason.is_lack_of_capacity() && reason != Reason::NoBackend;

@@ -26,6 +26,14 @@ const MAX_EXAMINED: usize = 16;
 /// No client is told to return sooner: its request would cross with the refusal.
 const SHORTEST_WAIT: Seconds = 0.01;
 
+impl Pool {
+    /// The mean time between the ends of these requests, if they are many enough to go by it.
+    pub(super) fn time_between_ends(&self, running: &TicketSet) -> Option<Seconds> {
+        let held = self.traffic.run_time.get().filter(|_| running.len() > MAX_EXAMINED)?;
+        Some(held / running.len() as f64)
+    }
+}
+
 impl Admission {
     /// Its class's `ttft`, if this request can and should be held to it.
     fn ttft_for(&self, request: &Request, backend: &Backend, job: &Job) -> Option<Seconds> {
@@ -77,6 +85,10 @@ impl Admission {
         let (pool, entry) = (&self.pools[request.pool], &request.entry);
         if request.is_cold || self.accounts.is_at_cap(entry.key) {
             // The wait is then for a start-up or for the client's own requests.
+            return false;
+        }
+        if pool.queue.next().is_some() && !pool.queue.has_waiter_before(entry.class) {
+            // Were it refused on a wrong forecast, a lower class would start in its place.
             return false;
         }
         let Some((wait, _)) = self.predicted_wait(now, pool, entry) else { return false };
@@ -166,8 +178,8 @@ impl Admission {
 
     /// How long until the first of these requests ends.
     fn next_end(&self, now: Seconds, running: &TicketSet, pool: &Pool) -> Seconds {
-        if let Some(held) = pool.traffic.run_time.get().filter(|_| running.len() > MAX_EXAMINED) {
-            return held / running.len() as f64;
+        if let Some(interval) = pool.time_between_ends(running) {
+            return interval;
         }
         let oldest = running.iter().take(MAX_EXAMINED);
         let left = oldest.map(|ticket| self.time_left(now, &self.requests[ticket.slot]));

@@ -5,7 +5,9 @@
 
 use super::Admission;
 use super::victims::Victims;
+use crate::backend::Backend;
 use crate::pacing::InFlightId;
+use crate::pool::Pool;
 use crate::priority::POLICY;
 use crate::{BackendId, Event, PoolId, Seconds, Ticket};
 
@@ -27,8 +29,9 @@ impl Admission {
         let request = &self.requests[ticket.slot];
         let (pool, class) = (&self.pools[request.pool], request.entry.class);
         let (part, most) = POLICY.patience;
-        let (from_class, patience) = match request.is_urgent(now) && pool.roles[class].yields {
-            true => (class, part * (request.timeout_at - now)),
+        let is_urgent = request.is_urgent(now) && pool.roles[class].yields;
+        let (from_class, patience) = match is_urgent {
+            true => (class, most),
             false => {
                 let since = request.waiting_since();
                 (class + 1, since + (part * (self.deadline(request) - since)).min(most) - now)
@@ -36,12 +39,20 @@ impl Admission {
         };
         let mut best: Option<((Seconds, f64), BackendId, Vec<Ticket>)> = None;
         for (id, backend) in pool.eligible(request) {
-            let (victims, job) = (self.victims(now, pool, id, from_class), pool.job(id, request));
+            let (victims, job) =
+                (self.victims(now, pool, id, from_class, !is_urgent), pool.job(id, request));
             let wait =
                 |without: &[InFlightId]| backend.gate(now, pool.own_cap(), &job, without).wait();
             let last_freed =
                 backend.occupancy.last_freed.filter(|_| backend.shared_slots.is_some());
-            if wait(victims.leaving()) <= patience.max(0.0)
+            let own_wait = match wait(victims.leaving()) {
+                // On a large engine, some request is about to end anyway.
+                f64::INFINITY if !is_urgent => {
+                    pool.time_between_ends(&backend.running).unwrap_or(f64::INFINITY)
+                }
+                wait => wait,
+            };
+            if own_wait <= patience.max(0.0)
                 || last_freed.is_some_and(|at| now < at + POLICY.announcement_time)
             {
                 return;
@@ -73,8 +84,11 @@ impl Admission {
         for (id, backend, class) in mixed {
             self.pools[id].backend_at(now, backend);
             let pool = &self.pools[id];
-            let chosen =
-                self.in_the_way(now, id, backend, class, &self.victims(now, pool, backend, class));
+            let victims = self.victims(now, pool, backend, class, true);
+            let mut chosen = self.stalling(now, pool, &pool.backends[backend], class, &victims);
+            if chosen.is_empty() {
+                chosen = self.crowding(now, pool, &pool.backends[backend], class, &victims);
+            }
             self.revoke(now, id, backend, chosen);
         }
     }
@@ -87,38 +101,51 @@ impl Admission {
         }
     }
 
-    /// The victims that must go for the classes above `class` to run well on the backend.
-    fn in_the_way(
+    /// The victims whose prefill holds up the classes above `class`.
+    fn stalling(
         &self,
         now: Seconds,
-        pool: PoolId,
-        id: BackendId,
+        pool: &Pool,
+        backend: &Backend,
         class: usize,
         victims: &Victims,
     ) -> Vec<Ticket> {
-        let pool = &self.pools[pool];
-        let backend = &pool.backends[id];
+        let (pacer, occupancy, late) = (&backend.pacer, &backend.occupancy, POLICY.patience.1);
+        let own = self.running_on(backend).filter(|(_, request, run)| {
+            request.entry.class < class && pacer.is_held_up(run.in_flight, late)
+        });
+        let peers = (0..class).any(|higher| occupancy.peers(higher).is_stuck).then_some(now - late);
+        let newest_held_up = own.map(|(_, _, run)| run.sent).chain(peers).reduce(f64::max);
+        // Engines start requests in order, so what has shown nothing holds up all that came later.
+        let is_ahead = |ticket, id| {
+            let is_long = occupancy.long_prefill.is_some_and(|(it, end)| it == ticket && now < end);
+            newest_held_up.is_some_and(|sent| is_long || pacer.is_unstarted_stream(id, sent))
+        };
+        let stall: Seconds = victims.each().map(|(_, id)| pacer.prefill_left(id)).sum();
+        let is_too_long = stall > pool.roles[class].longest_stall;
+        let stalling = victims.each().filter(|&(ticket, id)| {
+            is_ahead(ticket, id) || (is_too_long && pacer.prefill_left(id) > 0.0)
+        });
+        stalling.map(|(ticket, _)| ticket).collect()
+    }
+
+    /// The victims that must go for the classes above `class` to have slots, KV cache and short steps.
+    fn crowding(
+        &self,
+        now: Seconds,
+        pool: &Pool,
+        backend: &Backend,
+        class: usize,
+        victims: &Victims,
+    ) -> Vec<Ticket> {
         let (pacer, occupancy) = (&backend.pacer, &backend.occupancy);
         let is_stuck = (0..class)
             .any(|higher| occupancy.peers(higher).is_stuck || self.is_stuck(backend, higher));
-
-        let is_prefilling = |ticket, id| {
-            let is_long = occupancy.long_prefill.is_some_and(|(long, _)| long == ticket);
-            pacer.prefill_left(id) > 0.0 || (is_long && is_stuck)
-        };
-        let prefilling = victims.each().filter(|&(ticket, id)| is_prefilling(ticket, id));
-        let stall: Seconds = prefilling.clone().map(|(_, id)| pacer.prefill_left(id)).sum();
-        let is_held_up = is_stuck && occupancy.has_long_prefill(now);
-        let prefilling: Vec<Ticket> = prefilling.map(|(ticket, _)| ticket).collect();
-        if !prefilling.is_empty() && (stall > pool.roles[class].longest_stall || is_held_up) {
-            return prefilling;
-        }
-
         let waiting = occupancy.waiting_above(class);
-        let slots = match pool.settings.cap {
-            Some(cap) => (waiting.sequences > 0.0).then_some(f64::from(cap)),
-            None => is_stuck.then(|| pacer.proven_slots()),
-        };
+        // A fixed cap is trusted until the engine has shown that it runs fewer.
+        let is_short = is_stuck && (pool.settings.cap.is_none() || pacer.slot_limit().is_some());
+        let cap = pool.settings.cap.filter(|_| waiting.sequences > 0.0).map(f64::from);
+        let slots = cap.into_iter().chain(is_short.then(|| pacer.proven_slots())).reduce(f64::min);
         let decoding = 1.0 - occupancy.running_above(now, class).prefill;
         let step =
             pool.protected_step(backend, class).map(|step| POLICY.cut_level * step * decoding);

@@ -97,7 +97,7 @@ impl Admission {
         for (_, request) in &self.requests {
             let Some(run) = request.run else { continue };
             let occupancy = &mut self.pools[request.pool].backends[run.backend].occupancy;
-            occupancy.add(now, request.entry.class, run.job.load(), request.resumable, 0.0);
+            occupancy.add(now, request.entry.class, run.job.load(), request.resumable);
         }
     }
 

@@ -53,21 +53,25 @@ impl Victims {
 impl Admission {
     /// The backend's victims in `from_class` and below: the lowest class first, and within a class
     /// those that lose the least for each sequence freed.
+    ///
+    /// If it `spreads_cuts`, each earlier cut makes a victim dearer. Requests that take turns within
+    /// a class do without that: the small ones then keep swapping, which is cheap, and the large ones
+    /// complete.
     pub(super) fn victims(
         &self,
         now: Seconds,
         pool: &Pool,
         id: BackendId,
         from_class: usize,
+        spreads_cuts: bool,
     ) -> Victims {
         let (mut victims, mut candidates) = (Victims::default(), Vec::new());
         for (ticket, request, run) in self.preemptible(pool, &pool.backends[id], from_class) {
             if run.revoked_at.is_some_and(|at| now < at + POLICY.answer_time) {
                 victims.ids.push(run.in_flight);
             } else if request.may_be_cut(run) {
-                // Each earlier cut makes it dearer, so that cuts are spread.
-                let loss = (self.lost_work(now, request, run) + 1.0)
-                    * (1.0 + f64::from(request.legs.preemptions)).powi(2);
+                let cuts = if spreads_cuts { f64::from(request.legs.preemptions) } else { 0.0 };
+                let loss = (self.lost_work(now, request, run) + 1.0) * (1.0 + cuts).powi(2);
                 let rank = (request.entry.class, loss / run.job.sequences);
                 candidates.push((rank, ticket, run.in_flight, loss));
             }
@@ -96,7 +100,7 @@ impl Admission {
         running.into_iter().flatten().filter(move |(_, request, _)| counts(request.entry.class))
     }
 
-    fn running_on<'a>(
+    pub(super) fn running_on<'a>(
         &'a self,
         backend: &'a Backend,
     ) -> impl Iterator<Item = (Ticket, &'a Request, &'a Run)> {

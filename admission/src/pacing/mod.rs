@@ -205,7 +205,7 @@ impl Pacer {
         self.objectives.iter().filter(remains).map(|entry| entry.0).fold(f64::INFINITY, f64::min)
     }
 
-    fn target_step(&self, objective: Seconds) -> Seconds {
+    pub fn target_step(&self, objective: Seconds) -> Seconds {
         match objective.is_finite() {
             true => self.budget.target_step(objective, self.engine.step_time(Load::default())),
             false => objective,

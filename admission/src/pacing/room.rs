@@ -1,5 +1,6 @@
 //! What the pacer tells preemption: the engine's limits, and what taking requests off would free.
 
+use super::in_flight::is_overdue;
 use super::job::{Job, Load};
 use super::tuning::TUNING;
 use super::{InFlightId, Pacer};
@@ -17,14 +18,10 @@ impl Pacer {
         self.engine.step_time(load)
     }
 
-    /// The mean step to aim for: within the `objective`, or with none at the nominal slowdown.
-    pub fn aimed_step(&self, objective: Option<Seconds>) -> Seconds {
-        let alone = self.engine.step_time(Load { sequences: 1.0, tokens: 0.0 });
-        objective.map_or(TUNING.nominal_slowdown * alone, |objective| self.target_step(objective))
-    }
-
+    /// The engine's slots, if it has shown a limit. While that is due for a test it is a little
+    /// higher, though never by a whole slot for a small engine.
     pub fn slot_limit(&self) -> Option<f64> {
-        self.slots.limit()
+        self.slots.limit().map(|limit| limit.max(self.slots.allowed(self.engine.now()) - 1.0))
     }
 
     /// The most sequences that the engine is known to run at once.
@@ -54,6 +51,22 @@ impl Pacer {
         let request = &self.engine.in_flight[id];
         let left = (request.due - self.engine.now()).clamp(0.0, self.prefill_wait(&request.job));
         if request.is_started { 0.0 } else { left }
+    }
+
+    /// Whether the request's first token is `late` by more than so long, against an engine with
+    /// nothing else to do.
+    pub fn is_held_up(&self, id: InFlightId, late: Seconds) -> bool {
+        let request = &self.engine.in_flight[id];
+        let took = self.engine.now() - request.sent.time - late;
+        !request.is_started
+            && request.job.shows_start()
+            && is_overdue(took, self.best_first_token_time(&request.job))
+    }
+
+    /// Whether it is a stream that was sent `by` that time and is not known to have started.
+    pub fn is_unstarted_stream(&self, id: InFlightId, by: Seconds) -> bool {
+        let request = &self.engine.in_flight[id];
+        !request.is_started && request.job.streamed && request.sent.time <= by
     }
 
     /// Whether the request may be waiting in the engine's own queue. Where the metrics can tell,

@@ -2,10 +2,21 @@
 
 use super::{Need, POLICY};
 use crate::backend::Backend;
-use crate::pacing::{Bottleneck, Gate, Job, Load};
+use crate::pacing::{Bottleneck, Gate, Job, Load, Pacer};
 use crate::pool::Pool;
 use crate::request::Request;
 use crate::{BackendId, Seconds, Ticket};
+
+/// The mean step that keeps replies within an inter-token `objective`, or within a sensible one.
+fn aimed_step(pacer: &Pacer, objective: Option<Seconds>) -> Seconds {
+    let alone = pacer.step_time_at(Load { sequences: 1.0, tokens: 0.0 });
+    let (sensible, [least, most]) = (POLICY.default_inter_token, POLICY.default_slowdown);
+    pacer.target_step(objective.unwrap_or(sensible.max(least * alone).min(most * alone)))
+}
+
+fn prefill_gate(wait: Seconds) -> Gate {
+    if wait > 1e-6 { Gate::Closed(Bottleneck::Prefill, wait) } else { Gate::Open }
+}
 
 impl Pool {
     /// Closed while `job` would take what a higher class is about to need.
@@ -25,32 +36,30 @@ impl Pool {
         }
         let higher = backend.occupancy.peak_above(now, class, POLICY.active_for);
         let is_drained = is_long && self.is_drained(now, id, class);
+        let stall = backend.pacer.prefill_time(job);
+        // Its prefill is paid for in advance, from the part of the time that is spare.
+        let paid = |spare: f64| backend.occupancy.last_refill.map_or(now, |at| at + stall / spare);
+        let (least_urgent, most_urgent) = POLICY.urgent_prefill;
         if higher.load.sequences == 0.0 || is_drained {
-            return Gate::Open;
+            return prefill_gate(if is_urgent { paid(most_urgent) - now } else { 0.0 });
         }
         if belongs_elsewhere {
             return Gate::full(Bottleneck::Prefill);
         }
         let spare = self.spare_time(backend, class, job.load(), higher.prefill);
-        let spare = if is_urgent { spare.max(POLICY.urgent_prefill) } else { spare };
+        let spare = if is_urgent { spare.max(least_urgent) } else { spare };
         if spare <= 0.0 {
             return Gate::full(Bottleneck::StepTime);
         }
         let is_shared = backend.occupancy.peers(class).running[0] > 0.0;
         let spare = if is_shared { spare * self.share.work } else { spare };
 
-        // Its prefill is paid for in advance, from the time that higher classes leave.
         let prefill = backend.pacer.prefill_wait(job);
-        let stall = backend.pacer.prefill_time(job);
-        let paid = backend.occupancy.last_refill.map_or(now, |last| last + stall / spare);
         let behind = backend.pacer.backlog() - (self.roles[class].longest_stall - prefill).max(0.0);
         let waiting_since = request.waiting_since().max(self.last_long_prefill);
         let excess = if is_urgent { 0.0 } else { self.excess_stall(backend, class, job) };
         let tolerated = waiting_since + excess / POLICY.stall_share;
-        match behind.max(paid.max(tolerated) - now) {
-            wait if wait > 1e-6 => Gate::Closed(Bottleneck::Prefill, wait),
-            _ => Gate::Open,
-        }
+        prefill_gate(behind.max(paid(spare).max(tolerated) - now))
     }
 
     /// Notes that a leg starts on the backend. Returns the tokens for which it may not be cut.
@@ -68,15 +77,19 @@ impl Pool {
         let is_tolerated = is_long
             && backend.occupancy.peak_above(now, class, POLICY.active_for).load.sequences > 0.0
             && !self.is_drained(now, id, class);
-        let is_cut_often = request.legs.preemptions >= POLICY.cuts_before_guarantee;
         let guaranteed = match std::mem::take(&mut request.is_owed) {
-            true => job.output.max(1.0),
-            false if is_cut_often || request.is_urgent(now) => POLICY.guaranteed_tokens,
+            true => (POLICY.owed_output * job.output).max(1.0),
+            false if request.legs.is_cut_often() || request.is_urgent(now) => {
+                POLICY.guaranteed_tokens
+            }
             false => f64::from(is_tolerated),
         };
 
+        let objective = self.objectives[class].inter_token;
         let Backend { pacer, occupancy, .. } = &mut self.backends[id];
-        occupancy.add(now, class, job.load(), request.resumable, pacer.prefill_time(job));
+        let memory = POLICY.rate_steps * aimed_step(pacer, objective);
+        occupancy.add_prefill(now, class, pacer.prefill_time(job), memory);
+        occupancy.add(now, class, job.load(), request.resumable);
         if yields {
             occupancy.last_refill = Some(now);
         }
@@ -96,8 +109,9 @@ impl Pool {
         job: &Job,
     ) -> Option<Bottleneck> {
         let (class, occupancy) = (request.entry.class, &backend.occupancy);
-        let slots = self.settings.cap.map(f64::from).or(backend.pacer.slot_limit());
-        let own_share = slots.filter(|_| self.share.peers_are_saturated);
+        let cap = self.settings.cap.map(f64::from);
+        let own_share =
+            cap.or(backend.pacer.slot_limit()).filter(|_| self.share.peers_are_saturated);
         if own_share.is_some_and(|slots| backend.running.len() as f64 >= slots * self.share.work) {
             return Some(Bottleneck::Slots);
         }
@@ -106,9 +120,11 @@ impl Pool {
         let lacks = |Need { load, prefill }: Need, in_the_way: Load| {
             let extra = Load { sequences: 1.0, ..job.load() } + load - running - in_the_way;
             let total = backend.pacer.load_without(&[]) + extra;
+            let exceeds = |slots: Option<f64>| slots.is_some_and(|slots| total.sequences > slots);
             // With nothing to leave free, the pacer alone judges, so that it can test its limits.
-            let kept = if self.settings.cap.is_some() { 0.0 } else { running.sequences };
-            if load.sequences > kept && slots.is_some_and(|it| total.sequences > it) {
+            if (load.sequences > 0.0 && exceeds(cap))
+                || (load.sequences > running.sequences && exceeds(backend.pacer.slot_limit()))
+            {
                 Some(Bottleneck::Slots)
             } else if load.tokens > running.tokens
                 && backend.pacer.kv_limit().is_some_and(|most| total.tokens > most)
@@ -122,15 +138,13 @@ impl Pool {
         let memory = occupancy.shortage_memory(now).max(request.legs.backoff());
         lacks(occupancy.peak_above(now, class, memory), Load::default()).or_else(|| {
             // An idle pool takes one, or a pool with a single slot would take none.
-            let may_be_pinned = !request.resumable && self.running > 0;
+            let may_be_pinned = request.may_run_to_its_end() && self.running > 0;
             let peak = may_be_pinned.then(|| occupancy.peak_above(now, class, POLICY.long_memory));
             // The same traffic takes more room on a fuller engine, since it runs for longer.
             let (peak, pacer) = (peak?, &backend.pacer);
             let slowdown = (pacer.step_time() / pacer.step_time_at(peak.load)).max(1.0);
-            // And its next peak may be higher, by about the deviation of random arrivals.
-            let sequences = peak.load.sequences.max(1.0);
-            let load = peak.load * (slowdown * (1.0 + (sequences.sqrt() - 1.0) / sequences));
-            let load = Load { sequences: load.sequences.round(), ..load };
+            let load = peak.load * (slowdown * POLICY.peak_margin);
+            let load = Load { sequences: load.sequences.floor(), ..load };
             lacks(Need { load, ..peak }, occupancy.resumable_from(class))
         })
     }
@@ -148,8 +162,12 @@ impl Pool {
     /// objective allows any.
     pub(crate) fn protected_step(&self, backend: &Backend, class: usize) -> Option<Seconds> {
         let objective = self.roles[class].higher_inter_token;
-        (objective.is_some() || self.settings.cap.is_none())
-            .then(|| backend.pacer.aimed_step(objective))
+        let is_remote = (0..class).any(|higher| backend.occupancy.peers(higher).running[0] > 0.0);
+        let margin = if is_remote { POLICY.remote_margin } else { 0.0 };
+        (objective.is_some() || self.settings.cap.is_none()).then(|| {
+            let aim = aimed_step(&backend.pacer, objective);
+            aim - margin * (aim - backend.pacer.step_time_at(Load::default())).max(0.0)
+        })
     }
 
     /// By how much the prefill of `job` is longer than the classes above `class` can absorb.

@@ -82,20 +82,21 @@ impl PeerClass {
     }
 }
 
-/// A sum that decays exponentially.
+/// A sum that decays exponentially, with the time constant `memory`.
 #[derive(Clone, Copy, Default)]
 struct Fading {
     value: f64,
     at: Seconds,
+    memory: Seconds,
 }
 
 impl Fading {
-    fn get(self, now: Seconds, memory: Seconds) -> f64 {
-        self.value * ((self.at - now) / memory).exp()
+    fn get(self, now: Seconds) -> f64 {
+        if self.value == 0.0 { 0.0 } else { self.value * ((self.at - now) / self.memory).exp() }
     }
 
-    fn add(&mut self, now: Seconds, memory: Seconds, more: f64) {
-        *self = Self { value: self.get(now, memory) + more, at: now };
+    fn add(&mut self, now: Seconds, more: f64, memory: Seconds) {
+        *self = Self { value: self.get(now) + more, at: now, memory };
     }
 }
 
@@ -114,7 +115,7 @@ impl ClassLoad {
     fn running(&self, now: Seconds) -> Need {
         Need {
             load: self.own + load(self.peers.running),
-            prefill: self.prefill.get(now, POLICY.rate_memory) + f64::from(self.peers.prefill),
+            prefill: self.prefill.get(now) + f64::from(self.peers.prefill),
         }
     }
 
@@ -164,19 +165,15 @@ impl Occupancy {
         &mut self.classes[class]
     }
 
-    /// Counts a leg that starts, and takes `prefill` to do so.
-    pub fn add(
-        &mut self,
-        now: Seconds,
-        class: usize,
-        leg: Load,
-        resumable: bool,
-        prefill: Seconds,
-    ) {
+    /// Counts `prefill` towards the class's mean over the last `memory`.
+    pub fn add_prefill(&mut self, now: Seconds, class: usize, prefill: Seconds, memory: Seconds) {
+        self.class_mut(class).prefill.add(now, prefill / memory, memory);
+    }
+
+    pub fn add(&mut self, now: Seconds, class: usize, leg: Load, resumable: bool) {
         let class = self.class_mut(class);
         class.own = class.own + leg;
         class.resumable = class.resumable + leg * f64::from(resumable);
-        class.prefill.add(now, POLICY.rate_memory, prefill / POLICY.rate_memory);
         class.note_peak(now);
     }
 
@@ -203,7 +200,7 @@ impl Occupancy {
         self.classes.get(class).map_or_else(PeerClass::default, |class| PeerClass {
             running: [class.own.sequences, class.own.tokens].map(|figure| figure.round() as f32),
             resumable: class.resumable.sequences as f32,
-            prefill: ((class.prefill.get(now, POLICY.rate_memory) * 1e3).round() / 1e3) as f32,
+            prefill: ((class.prefill.get(now) * 1e3).round() / 1e3) as f32,
             ..PeerClass::default()
         })
     }
@@ -245,15 +242,14 @@ impl Occupancy {
     pub fn note_shortage(&mut self, now: Seconds) {
         let [each, _, memory] = POLICY.shortage_memory;
         if self.shortages.value == 0.0 || now >= self.shortages.at + 1.0 {
-            self.shortages.add(now, memory, each);
+            self.shortages.add(now, each, memory);
         }
     }
 
     /// How far back the peak reaches that cuttable work leaves free. It grows with each shortage,
     /// so that room which keeps being taken back is no longer refilled.
     pub fn shortage_memory(&self, now: Seconds) -> Seconds {
-        let [_, longest, memory] = POLICY.shortage_memory;
-        self.shortages.get(now, memory).min(longest)
+        self.shortages.get(now).min(POLICY.shortage_memory[1])
     }
 
     pub fn has_long_prefill(&self, now: Seconds) -> bool {

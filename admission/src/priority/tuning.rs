@@ -8,6 +8,13 @@ pub struct Policy {
     /// is cut, and the part up to which lower work is started. Between them nothing changes.
     pub cut_level: f64,
     pub refill_level: f64,
+    /// Beside another gateway's higher classes, this part of the time between the base step and the
+    /// target is left unused. Their load is heard of late, and their misses are not seen here.
+    pub remote_margin: f64,
+    /// With no objective, higher classes are kept to this time a token, which is faster than people
+    /// read, as far as it lies between these multiples of the step of a lone request.
+    pub default_inter_token: Seconds,
+    pub default_slowdown: [f64; 2],
     /// Nothing is cut for a request that will start by itself within this part of its bound on
     /// waiting, and within this time.
     pub patience: (f64, Seconds),
@@ -24,17 +31,22 @@ pub struct Policy {
     /// After this many cuts, each further leg runs for at least this many tokens.
     pub cuts_before_guarantee: u32,
     pub guaranteed_tokens: f64,
+    /// A leg that starts under a minimum share runs for this many times its expected output. Most
+    /// then complete, so the share is not spent on recomputing.
+    pub owed_output: f64,
     /// After this part of its bound, a paused request takes the place of others of its class.
     pub urgent_after: f64,
-    /// The least part of a backend's time that the prefill of such requests gets.
-    pub urgent_prefill: f64,
+    /// The part of a backend's time that the prefill of such requests gets: the least beside higher
+    /// classes, and the most without them, or taking turns would leave no time to decode.
+    pub urgent_prefill: (f64, f64),
     /// The least bound on the pause of a request whose backend failed, which is about the time
     /// that a rollout or a health check needs to offer another.
     pub least_failover_pause: Seconds,
 
     // What higher classes have lately needed.
-    /// Their prefill is averaged over this long.
-    pub rate_memory: Seconds,
+    /// Their prefill is averaged over this many steps: long enough to span several arrivals, and
+    /// short enough to cut before a short reply has missed its objective.
+    pub rate_steps: f64,
     /// A class counts as active for this long after its last request.
     pub active_for: Seconds,
     /// Work that can be cut leaves free their peak of a recent time. Each shortage adds the first
@@ -42,6 +54,8 @@ pub struct Policy {
     pub shortage_memory: [Seconds; 3],
     /// Work that cannot be cut leaves free their peak of this time, about the life of a long reply.
     pub long_memory: Seconds,
+    /// It leaves this many times that peak, since the next may be higher and it cannot give way.
+    pub peak_margin: f64,
 
     // Prefill.
     /// A lower class's prefill may take this part of the time that a higher class can wait, and
@@ -68,6 +82,9 @@ pub struct Policy {
 pub const POLICY: Policy = Policy {
     cut_level: 1.0,
     refill_level: 0.9,
+    remote_margin: 0.2,
+    default_inter_token: 0.05,
+    default_slowdown: [3.0, 5.0],
     patience: (0.25, 0.5),
     near_least_wait: 1.5,
     review_interval: 0.1,
@@ -75,13 +92,15 @@ pub const POLICY: Policy = Policy {
     announcement_time: 0.05,
     cuts_before_guarantee: 3,
     guaranteed_tokens: 32.0,
+    owed_output: 3.0,
     urgent_after: 0.6,
-    urgent_prefill: 0.2,
+    urgent_prefill: (0.2, 0.6),
     least_failover_pause: 30.0,
-    rate_memory: 3.0,
+    rate_steps: 50.0,
     active_for: 5.0,
     shortage_memory: [1.5, 12.0, 30.0],
     long_memory: 120.0,
+    peak_margin: 1.5,
     longest_stall: (0.5, 0.4),
     attention_parity: 32_000.0,
     short_reply: 40.0,

@@ -143,7 +143,7 @@ fn a_steady_rhythm_of_chats_does_not_cut_a_request_again_and_again() {
 
 #[test]
 fn work_that_cannot_be_cut_leaves_free_what_a_higher_class_lately_needed() {
-    let mut rig = Rig::new(&slots(4));
+    let mut rig = Rig::new(&slots(5));
     [rig.run(CHAT), rig.run(CHAT)].into_iter().for_each(|it| _ = rig.finish(it, Ending::Unsent));
     rig.pass(60.0);
     let pinned = Ask { resumable: false, ..JOB };

@@ -121,7 +121,9 @@ async fn a_whole_reply_that_its_engine_aborts_is_asked_of_another() {
             .await
             .unwrap();
         let mut samples = anteroom_config::exposition::samples(&page);
-        samples.any(|sample| sample.name == "vllm:num_requests_running" && sample.value == 1.0).then_some(())
+        samples
+            .any(|sample| sample.name == "vllm:num_requests_running" && sample.value == 1.0)
+            .then_some(())
     })
     .await;
     first.signal("TERM");

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::engine::EngineSpec;
-use crate::score::Summary;
+use crate::score::{Outcome, Summary};
 use crate::sim::Delivery;
 use crate::traffic::Row;
 
@@ -149,6 +149,30 @@ fn when_chat_comes_and_goes_batch_fills_the_rest() {
     let (run, text) = (result.preempting, report(std::slice::from_ref(&result)));
     assert!(run.attainment >= result.alone - TOLERANCE && run.lost == 0.0, "{text}");
     assert!(result.gain() >= 0.9, "{text}");
+}
+
+#[test]
+fn under_endless_overload_batch_completes_its_minimum_share_and_no_more() {
+    let (chat, engine) = (Kind::Chat.generate(1), Case::new(0, 0, 0).engine);
+    let rate = Timing::Poisson(2.0 * chat.capacity(&engine));
+    let paced = trial(vec![engine], 20.0..80.0, |seed| {
+        Schedule::new(seed).add(&chat, rate, 0.0..80.0, &[0.8, 0.2]).build()
+    });
+    for trial in [paced.capped(16), paced] {
+        let [share] = trial.median_by(1, |scorer, samples| {
+            let work = |client| {
+                let done = samples.iter().filter(|it| {
+                    let is_served = it.record.outcome == Outcome::Served;
+                    is_served && it.record.ended.is_some_and(|at| scorer.window.contains(&at))
+                });
+                let done = done.map(|it| it.planned).filter(|it| it.client == client);
+                done.map(|it| f64::from(it.prompt + 2 * it.output)).sum::<f64>()
+            };
+            [work(1) / (work(0) + work(1))]
+        });
+        println!("{share}");
+        assert!((0.04..0.07).contains(&share), "{share}");
+    }
 }
 
 #[test]
