@@ -155,12 +155,15 @@ fn text_count(capture: &str) -> usize {
     texts(Api::Chat, &parsed(capture.as_bytes())).len()
 }
 
+/// From the leg's number, the tokens kept and the words left, to the leg's events.
+type Engine<'a> = dyn Fn(usize, usize, &[&str]) -> Vec<Value> + 'a;
+
 /// Runs an answer whose legs break after these numbers of events and so many bytes more, in pieces of
 /// `piece` bytes. The engine writes `words` on from wherever its prompt ends. Returns what the client got.
 fn spliced(
     api: Api,
     words: &[&str],
-    engine: &dyn Fn(usize, usize, &[&str]) -> Vec<Value>,
+    engine: &Engine,
     cuts: &[(usize, usize)],
     piece: usize,
 ) -> Vec<u8> {
