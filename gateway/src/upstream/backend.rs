@@ -99,7 +99,7 @@ impl Backend {
                     Err(_) if Instant::now() >= deadline => break Err(Failure::Timeout),
                     // A reply may take long to begin, so silence alone is not enough.
                     Err(_)
-                        if self.tracker.lock().is_unresponsive()
+                        if self.is_unresponsive()
                             && self.last_active().elapsed() >= timeouts.silence.0 =>
                     {
                         break Err(Failure::Hung);
@@ -170,6 +170,10 @@ impl Backend {
             self.observe(Observation::Unreachable, &format!("{error:#}"));
             Failure::Unreachable
         })
+    }
+
+    pub(super) fn is_unresponsive(&self) -> bool {
+        self.tracker.lock().is_unresponsive()
     }
 
     pub fn is_up(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anteroom_config::Timeouts;
 use bytes::Bytes;
@@ -15,6 +16,9 @@ use tokio::time::{Instant, Sleep, sleep};
 use super::backend::{Backend, Failure};
 use super::client::Connection;
 use super::health::Observation;
+
+/// The silence that is enough if the backend does not answer its health probes either.
+const UNRESPONSIVE_SILENCE: Duration = Duration::from_secs(10);
 
 /// Dropping it closes the connection.
 pub struct ResponseBody {
@@ -39,7 +43,7 @@ impl ResponseBody {
         let is_chunked = response.headers().contains_key(TRANSFER_ENCODING);
         let ends_by_closing = !is_chunked && response.size_hint().exact().is_none();
         let timeouts = backend.context.settings.load().pool.timeouts;
-        let timer = Box::pin(sleep(timeouts.silence.0));
+        let timer = Box::pin(sleep(Duration::ZERO));
         response.map(|body| Self {
             backend,
             connection,
@@ -73,14 +77,18 @@ impl ResponseBody {
         }
         let latest = self.last_data + response.0.max(silence.0);
         let silent = async {
-            let mut deadline = latest.min(began + silence.0);
+            let mut wake = began;
             loop {
-                self.timer.as_mut().reset(deadline);
-                self.timer.as_mut().await;
-                let extended = latest.min(self.backend.last_active() + silence.0);
-                if extended <= std::mem::replace(&mut deadline, extended) {
+                let quiet_since = began.max(self.backend.last_active());
+                let has_stopped =
+                    wake >= quiet_since + UNRESPONSIVE_SILENCE && self.backend.is_unresponsive();
+                let deadline = latest.min(quiet_since + silence.0);
+                if has_stopped || wake >= deadline {
                     break;
                 }
+                wake = deadline.min(wake + UNRESPONSIVE_SILENCE);
+                self.timer.as_mut().reset(wake);
+                self.timer.as_mut().await;
             }
         };
         let frame = tokio::select! {

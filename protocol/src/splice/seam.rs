@@ -1,7 +1,9 @@
 //! Checks the first text of a new leg against the text that the client already has.
 
-/// A leg that begins with this much of the answer's own beginning has started again. Less may be chance.
+/// A leg has started again if it begins with the answer so far, or with this much of it.
 const OPENING_CHARS: usize = 48;
+/// Less than a word, such as "ha", "1" or "**", is often followed by itself.
+const LEAST_LETTERS: usize = 3;
 /// An answer that has already repeated this much of its beginning may well do so again.
 const REPEATED_CHARS: usize = 16;
 
@@ -29,11 +31,15 @@ pub enum Finding {
 
 impl Seam {
     pub fn new(delivered: &str, stops: &[String]) -> Self {
-        let answer = delivered.trim_start();
-        let opening: String = answer.trim_end().chars().take(OPENING_CHARS).collect();
-        let start: String = opening.chars().take(REPEATED_CHARS).collect();
-        let is_telling =
-            opening.chars().count() == OPENING_CHARS && answer.rfind(&start) == Some(0);
+        let opening: String = delivered.trim_end().chars().take(OPENING_CHARS).collect();
+        let start: String = opening.trim_start().chars().take(REPEATED_CHARS).collect();
+        // An answer that repeats itself leaves a space between, and one that starts again does not. So even one
+        // word tells, unless the answer began with a space.
+        let is_telling = match opening.starts_with(char::is_whitespace) {
+            true => opening.chars().count() == OPENING_CHARS,
+            false => opening.chars().filter(|char| char.is_alphabetic()).count() >= LEAST_LETTERS,
+        };
+        let is_telling = is_telling && delivered.trim_start().rfind(&start) == Some(0);
         let open_stops = stops.iter().flat_map(|stop| {
             let starts = stop.char_indices().skip(1).map(|(length, _)| length);
             starts
@@ -63,14 +69,14 @@ impl Seam {
     }
 
     pub fn finding(&self) -> Finding {
-        let (text, words) = (self.text.as_str(), self.text.trim_start());
+        let text = self.text.as_str();
         let rests = || self.open_stops.iter().map(|(stop, length)| (stop, &stop[*length..]));
         if let Some((stop, _)) = rests().find(|(_, rest)| text.starts_with(rest)) {
             return Finding::Stops(stop.clone());
         }
         match &self.opening {
-            Some(opening) if words.starts_with(opening) => Finding::StartsAgain,
-            Some(opening) if opening.starts_with(words) => Finding::Undecided,
+            Some(opening) if text.starts_with(opening) => Finding::StartsAgain,
+            Some(opening) if opening.starts_with(text) => Finding::Undecided,
             _ if !self.repeated_space.is_empty()
                 || rests().any(|(_, rest)| rest.starts_with(text)) =>
             {

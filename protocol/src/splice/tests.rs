@@ -311,9 +311,11 @@ fn feed(splicer: &mut Splicer, events: &[Value]) -> Vec<Value> {
 #[test]
 fn an_engine_that_starts_again_is_never_spliced_in() {
     let words = ["The", " capital of France", " is Paris,", " a city known for", " its"];
-    let (mut splicer, _) = second_leg(&words, json!({}));
-    assert!(feed(&mut splicer, &written(Api::Chat, 1, 5, &words)).is_empty());
-    assert_eq!(splicer.broken(), Some(&Break::StartedAgain));
+    for kept in 1..=words.len() {
+        let (mut splicer, _) = second_leg(&words[..kept], json!({}));
+        assert!(feed(&mut splicer, &written(Api::Chat, 1, kept, &words)).is_empty());
+        assert_eq!(splicer.broken(), Some(&Break::StartedAgain));
+    }
 
     let (mut splicer, _) = second_leg(&words, json!({}));
     let thinks = json!({"id": "b", "choices": [{"delta": {"reasoning": "Hm"}}]});

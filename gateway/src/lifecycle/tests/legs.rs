@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::rig::{CHAT, Rig, Writer, word};
-use super::{DONE, ONE_SLOT, chat};
+use super::{DONE, ONE_SLOT, chat, read_until_dropped};
 use crate::telemetry::Outcome;
 
 const TWO_BACKENDS: &str = "backends: ['http://a', 'http://b'], max_concurrency_per_backend: 1";
@@ -182,4 +182,46 @@ async fn a_silent_stream_is_cut_only_when_its_whole_backend_is_silent() {
     assert!(!silent.is_finished());
     sleep(Duration::from_secs(11)).await;
     assert!(silent.is_finished() && silent.await.unwrap().1.unwrap().contains("backend_timeout"));
+}
+
+/// The request is probed for, preempted, continued, loses its backend and is continued again.
+#[tokio::test(start_paused = true)]
+async fn a_request_dropped_at_any_await_of_any_leg_has_one_outcome_and_holds_nothing() {
+    for stream in [true, false] {
+        let mut body = long();
+        body["stream"] = stream.into();
+        for polls in 0.. {
+            let rig = Rig::new(ONE_SLOT);
+            let backend = rig.clone();
+            let backend = tokio::spawn(async move {
+                loop {
+                    let sent = backend.next_sent().await;
+                    let (left, writer) = (sent.body["max_tokens"].as_u64(), sent.stream());
+                    writer.write(word("a", " word")).await;
+                    match left {
+                        Some(100) => {
+                            backend.spawn(CHAT, "standard", &chat());
+                            sleep(Duration::from_secs(1)).await;
+                        }
+                        Some(99) => writer.crash(),
+                        _ => writer.write(ending("a", 9, 1)).await,
+                    }
+                }
+            });
+            let response = rig.respond(CHAT, "batch", http_body_util::Full::from(body.to_string()));
+            let ended = read_until_dropped(response, polls).await;
+            sleep(Duration::from_secs(5)).await;
+            backend.abort();
+            let mut outcomes = rig.settled();
+            outcomes.retain(|&outcome| outcome != (Outcome::OK, 10));
+            assert!(
+                outcomes.len() <= 1 && outcomes.iter().all(|own| own.0 == Outcome::CLIENT_CLOSED),
+                "{outcomes:?}"
+            );
+            if ended {
+                assert!(outcomes.is_empty() && polls > 10, "{outcomes:?} after {polls}");
+                break;
+            }
+        }
+    }
 }

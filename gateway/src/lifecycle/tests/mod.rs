@@ -5,17 +5,20 @@ mod rig;
 
 use std::collections::BTreeSet;
 use std::future::poll_fn;
+use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
+use http::Response;
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use self::rig::{CHAT, Rig};
+use super::ReplyBody;
 use crate::telemetry::Outcome;
 
 const TOKEN: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"hi\"}}]}\n\n";
@@ -27,6 +30,29 @@ const ONE_SLOT: &str = "backends: ['http://a'], max_concurrency_per_backend: 1";
 /// Its prompt is estimated at 5 tokens.
 fn chat() -> Value {
     json!({"model": "m", "messages": [{"role": "user", "content": "a private prompt"}], "stream": true})
+}
+
+/// Reads a reply, but drops the request at its `polls`-th wait. Returns whether it ended before that.
+async fn read_until_dropped(
+    response: impl Future<Output = Response<ReplyBody>>,
+    mut polls: usize,
+) -> bool {
+    let mut request = pin!(async {
+        let mut body = response.await.into_body();
+        while body.frame().await.is_some() {
+            // A client that is slow to take each piece.
+            tokio::task::yield_now().await;
+        }
+    });
+    poll_fn(|context| match request.as_mut().poll(context) {
+        Poll::Ready(()) => Poll::Ready(true),
+        Poll::Pending if polls == 0 => Poll::Ready(false),
+        Poll::Pending => {
+            polls -= 1;
+            Poll::Pending
+        }
+    })
+    .await
 }
 
 /// Runs a request that waits for its body, for its turn, for a connection, for its turn again after
@@ -55,24 +81,7 @@ async fn dropped_after(polls: usize) -> (Outcome, u64) {
             Ok(Frame::data(piece))
         });
     let response = rig.respond(CHAT, "standard", StreamBody::new(pieces));
-    let mut request = Box::pin(async {
-        let mut body = response.await.into_body();
-        while body.frame().await.is_some() {
-            // A client that is slow to take each piece.
-            tokio::task::yield_now().await;
-        }
-    });
-    let mut polled = 0;
-    let ended = poll_fn(|context| match request.as_mut().poll(context) {
-        Poll::Ready(()) => Poll::Ready(true),
-        Poll::Pending if polled == polls => Poll::Ready(false),
-        Poll::Pending => {
-            polled += 1;
-            Poll::Pending
-        }
-    })
-    .await;
-    drop(request);
+    let ended = read_until_dropped(response, polls).await;
 
     assert_eq!(blocker.await.unwrap().0, 400);
     sleep(Duration::from_secs(2)).await;
