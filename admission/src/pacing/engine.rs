@@ -167,6 +167,7 @@ impl Engine {
             sent_among: self.load().sequences + job.sequences,
             backlog_ahead: self.backlog,
             due: self.now() + self.first_token_time(&job),
+            due_error: self.first_tokens.error(),
             is_started: false,
             is_timing_valid: true,
             stream: None,

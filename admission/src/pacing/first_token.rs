@@ -31,10 +31,9 @@ impl FirstTokens {
         self.wait.or(0.0) / (self.tokens.or(0.0) + TUNING.prefill_prior)
     }
 
-    /// The time that a first token may need beyond the predicted work of the engine: the delay,
-    /// and twice the usual error.
-    pub fn allowance(&self) -> Seconds {
-        self.delay() + 2.0 * self.squared_error.or(0.0).sqrt()
+    /// How far out a predicted first token may be: two standard deviations.
+    pub fn error(&self) -> Seconds {
+        2.0 * self.squared_error.or(0.0).sqrt()
     }
 
     pub fn learn_error(&mut self, error: Seconds) {

@@ -36,7 +36,7 @@ impl Pacer {
 
     /// The time that a first token may need beyond the predicted work of the engine.
     pub fn first_token_allowance(&self) -> Seconds {
-        self.engine.first_tokens.allowance()
+        self.engine.first_tokens.delay() + self.engine.first_tokens.error()
     }
 
     /// The time of a decoding step with what is in flight.

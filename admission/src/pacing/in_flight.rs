@@ -15,8 +15,9 @@ pub struct InFlight {
     pub sent_among: f64,
     /// The prefill that the engine had still to do when it was sent.
     pub backlog_ahead: Work,
-    /// When its first token is predicted.
+    /// When its first token is predicted, and how far out such predictions then were.
     pub due: Seconds,
+    pub due_error: Seconds,
     /// Whether the engine is known to have started it.
     pub is_started: bool,
     /// False if it waited in the engine's queue, or the gateway stalled while it ran. Its total
@@ -52,7 +53,7 @@ pub struct Totals {
 impl InFlight {
     /// Whether a first token at `now` would be too late to be ordinary.
     pub fn is_overdue(&self, now: Seconds) -> bool {
-        is_overdue(now - self.sent.time, self.due - self.sent.time)
+        is_overdue(now - self.due_error - self.sent.time, self.due - self.sent.time)
     }
 }
 

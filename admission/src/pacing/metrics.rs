@@ -1,6 +1,7 @@
 //! What the pacer learns from an engine's own metrics.
 
 use super::Pacer;
+use super::in_flight::InFlight;
 use super::tuning::TUNING;
 
 /// What an engine's `/metrics` says.
@@ -28,10 +29,16 @@ impl Pacer {
         let running_part = if waiting > 0.0 { running / (running + waiting) } else { 1.0 };
         self.measure_kv(report.kv_usage.unwrap_or(0.0), running_part);
 
-        while self.engine.started().sequences < running && self.is_oldest_past_due() {
+        let waited = self.engine.unstarted().next().map_or(0.0, |oldest| now - oldest.sent.time);
+        while self.engine.started().sequences < running && self.is_oldest_unseen() {
             self.start_oldest();
         }
-        self.slots.prove(running.min(load));
+        // A free slot is no proof of speed. An engine that is slow to start requests gets no more
+        // until it has been timed, if there is an objective to miss.
+        self.is_slow_to_start |= waited > TUNING.slow_start;
+        if self.is_trained() || !self.is_slow_to_start || self.objective(&[]).is_infinite() {
+            self.slots.prove(running.min(self.engine.started().sequences));
+        }
         if self.is_queueing(waiting) {
             self.discard_queued_timings();
             if report.kv_usage.is_none_or(|usage| usage < TUNING.kv_nearly_full) {
@@ -52,15 +59,18 @@ impl Pacer {
         let engine = &self.engine;
         let not_due = engine.unstarted().filter(|request| request.due > engine.now()).count();
         let peers = (engine.load().sequences - engine.own_load().sequences).max(0.0).sqrt();
-        let is_ours_late = engine.unstarted.is_empty() || self.is_oldest_past_due();
+        let is_late =
+            |it: &InFlight| it.job.decodes() && engine.now() > it.due + TUNING.metrics_lag;
+        let is_ours_late = engine.unstarted().next().is_none_or(is_late);
         waiting > not_due as f64 + peers && is_ours_late
     }
 
-    /// Whether the oldest unstarted request should be decoding by now. One that does not decode
-    /// holds no slot for long, and shows its start by ending.
-    fn is_oldest_past_due(&self) -> bool {
-        let oldest = self.engine.unstarted().next();
-        oldest.is_some_and(|request| request.job.decodes() && request.due <= self.engine.now())
+    /// Whether the oldest unstarted request should be decoding by now, and will not show it by a
+    /// first token. One that does not decode holds no slot for long, and shows its start by ending.
+    fn is_oldest_unseen(&self) -> bool {
+        let now = self.engine.now();
+        let oldest = self.engine.unstarted().next().filter(|request| request.job.decodes());
+        oldest.is_some_and(|it| if it.job.streamed { it.is_overdue(now) } else { it.due <= now })
     }
 
     /// Measures the KV cache in the tokens that we count. Shared prefixes make that more than its

@@ -105,6 +105,8 @@ pub(crate) struct Pacer {
     /// Output tokens per token counted in a stream. It is over 1 if chunks carry several.
     tokens_per_count: Average<16>,
     last_report: EngineReport,
+    /// Whether the metrics have ever shown a long wait for a start.
+    is_slow_to_start: bool,
     /// When the metrics last changed, and when a request was last sent.
     reported_at: Seconds,
     last_sent: Seconds,
@@ -154,11 +156,7 @@ impl Pacer {
             before + Job { output: job.output / job.sequences, sequences: 1.0, ..*job }.load();
 
         let slots = self.slots.allowed(engine.now()) * self.pipelining();
-        // Without metrics, only a further request can tell a queue from silent streams.
-        let is_probe = |probe: &LimitProbe| {
-            !self.has_metrics() && probe.is_probe_due(engine.now(), self.last_sent)
-        };
-        let slots = if is_probe(&self.slots) { slots.max(after.sequences) } else { slots };
+        let slots = if self.is_probe(&self.slots) { slots.max(after.sequences) } else { slots };
         match self.slots.limit() {
             Some(_) if before.sequences > slots => return Gate::full(Bottleneck::EngineQueue),
             Some(_) if after.sequences > slots || !peers.allow(own.sequences, slots) => {
@@ -166,7 +164,7 @@ impl Pacer {
             }
             _ => {}
         }
-        if let Some(most) = self.kv_limit().filter(|_| !is_probe(&self.context)) {
+        if let Some(most) = self.kv_limit().filter(|_| !self.is_probe(&self.context)) {
             // Waiting cannot help a prompt that is larger than the cache. The engine will reject it.
             let tokens =
                 if self.kv_tokens.is_some_and(|size| job.prompt() > size) { before } else { after }
@@ -226,6 +224,15 @@ impl Pacer {
     fn pipelining(&self) -> f64 {
         let on_the_way = 2.0 + self.engine.first_tokens.delay() / self.step_time();
         1.0 + on_the_way / self.reply_steps.or(f64::INFINITY)
+    }
+
+    /// Whether the next request may pass a limit that is due for a test. Without metrics, only a
+    /// further request can tell a queue from silent streams. Each waits for the one before.
+    fn is_probe(&self, limit: &LimitProbe) -> bool {
+        let (now, newest) = (self.engine.now(), self.engine.unstarted().next_back());
+        let is_answered = newest.is_none_or(|it| it.job.streamed && it.is_overdue(now));
+        let due = limit.due_since(now).filter(|_| !self.has_metrics());
+        due.is_some_and(|due| self.last_sent < due || is_answered)
     }
 
     pub fn kv_limit(&self) -> Option<f64> {

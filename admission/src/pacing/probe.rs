@@ -40,20 +40,20 @@ impl LimitProbe {
     pub fn allowed(&self, now: Seconds) -> f64 {
         match self.limit {
             Some(limit) if now < limit.next_probe => self.proven,
-            Some(_) => probe_above(self.proven),
+            Some(_) => self.proven * (1.0 + TUNING.probe_size) + 1.0,
             None => 2.0 * self.proven.max(self.assumed) + TUNING.first_sequences,
         }
     }
 
-    /// Whether the limit is due for a test, and nothing has been sent since it was.
-    pub fn is_probe_due(&self, now: Seconds, last_sent: Seconds) -> bool {
-        self.limit.is_some_and(|limit| last_sent < limit.next_probe && limit.next_probe <= now)
+    /// Since when the limit has been due for a test.
+    pub fn due_since(&self, now: Seconds) -> Option<Seconds> {
+        self.limit.map(|limit| limit.next_probe).filter(|&due| due <= now)
     }
 
     pub fn prove(&mut self, running: f64) {
         self.proven = self.proven.max(running);
-        // Two tests in a row have passed: the limit has moved, or was never there.
-        self.limit.take_if(|limit| running > probe_above(limit.found_at));
+        // The limit has moved, or was never there.
+        self.limit.take_if(|limit| running > limit.found_at * TUNING.limit_passed + 1.0);
     }
 
     pub fn assume(&mut self, load: f64) {
@@ -71,10 +71,6 @@ impl LimitProbe {
         (self.proven, self.assumed) = (running.max(1.0), 0.0);
         self.limit = Some(Limit { found_at: self.proven, interval, next_probe: now + interval });
     }
-}
-
-fn probe_above(load: f64) -> f64 {
-    load * (1.0 + TUNING.probe_size) + 1.0
 }
 
 #[cfg(test)]
@@ -95,10 +91,10 @@ mod tests {
     }
 
     #[test]
-    fn a_false_limit_is_dropped_after_two_tests() {
+    fn a_false_limit_is_dropped_after_a_few_tests() {
         let mut slots = LimitProbe::default();
         slots.queued(0.0, 40.0);
-        (0..2).for_each(|_| slots.prove(slots.allowed(1.0).floor()));
+        (0..3).for_each(|_| slots.prove(slots.allowed(1.0).floor()));
         assert!(slots.limit().is_none() && slots.allowed(1.0) > 80.0);
     }
 }

@@ -45,15 +45,14 @@ impl Pacer {
                     self.tokens_per_count.add(output / stream.tokens.max(1.0));
                 }
                 self.time_stream(&request, stream);
-                Some(stream.first_token)
+                stream.first_token
             }
             None => {
                 self.time_whole_reply(&request, steps);
-                Some(request.due).filter(|_| steps >= TUNING.least_hidden_steps)
+                request.due
             }
         };
-        let is_judged = request.is_timing_valid && request.job.inter_token.is_finite();
-        if let Some(began) = began.filter(|_| is_judged && steps >= 2.0) {
+        if request.is_timing_valid && request.job.inter_token.is_finite() && steps >= 2.0 {
             let missed = (now - began) / (steps - 1.0) > request.job.inter_token;
             self.budget.learn(now, request.sent.time, missed);
         }
@@ -138,11 +137,14 @@ impl Pacer {
         engine.first_tokens.learn_wait(took - steps, tokens);
     }
 
-    /// Whether a stream's timing is long beside the uncertainty of the prefill at its two ends.
+    /// Whether a stream's timing is long beside the uncertainty of the prefill at its two ends. Any
+    /// timing is better than none.
     fn is_long_enough(&self, from: Totals) -> bool {
         let ([shortest, longest], took) = (TUNING.timing_window, self.engine.now() - from.time);
         let uncertainty = || from.uncertainty + self.engine.totals().uncertainty;
-        took >= longest || (took >= shortest && took * TUNING.timing_error >= uncertainty())
+        took >= longest
+            || !self.is_trained()
+            || (took >= shortest && took * TUNING.timing_error >= uncertainty())
     }
 
     fn time_stream(&mut self, request: &InFlight, stream: Stream) {

@@ -42,8 +42,6 @@ pub struct Tuning {
     pub least_throughput: f64,
     /// How much one miss adds to the margin, and the most that requests which ran together add.
     pub margin_step: [f64; 2],
-    /// A hidden reply's first token is a guess, too rough to judge fewer steps than this by.
-    pub least_hidden_steps: f64,
     /// Unused prefill time is saved up to this part of a typical reply's decoding time, since a
     /// reply's mean gap can absorb a stall of about that length.
     pub savings: f64,
@@ -69,6 +67,12 @@ pub struct Tuning {
     pub kv_measurable: f64,
     /// Above this KV use, a queue in the engine is put down to the cache and not to slots.
     pub kv_nearly_full: f64,
+    /// A request that the metrics show waiting is queued once it is this far past its due time.
+    /// The page is updated once a step, and the request has to get there.
+    pub metrics_lag: Seconds,
+    /// Before an engine has been timed, a wait this long for a start stops its load from growing.
+    /// A burst that a GPU can serve in time causes shorter ones.
+    pub slow_start: Seconds,
     /// The engine's metrics are ignored when they have not changed for this long.
     pub metrics_life: Seconds,
 
@@ -83,6 +87,9 @@ pub struct Tuning {
     pub probe_interval: [Seconds; 2],
     /// A test adds one sequence and this part of the limit.
     pub probe_size: f64,
+    /// A limit is forgotten once the engine has run this many times as much, and one more. A KV
+    /// cache queues anywhere within a request's size of full, so a little more proves nothing.
+    pub limit_passed: f64,
 
     /// A gateway with nothing on a backend sends it a request this often even if its model says
     /// that the other gateways have overfilled it. Only its own requests can correct the model.
@@ -93,8 +100,8 @@ pub struct Tuning {
 }
 
 pub const TUNING: Tuning = Tuning {
-    first_prices: [8e-3, 2.5e-5, 2.5e-6, 3e-5, 5e-8],
-    first_variance: [4.0, 0.7],
+    first_prices: [8e-3, 3e-5, 3e-6, 3e-5, 5e-8],
+    first_variance: [4.0, 1.2],
     drift: [4e-3, 2e-4],
     jolt: 0.05,
     timing_noise: 0.01,
@@ -107,8 +114,7 @@ pub const TUNING: Tuning = Tuning {
     margin: [0.04, 0.1, 0.4],
     least_throughput: 0.8,
     margin_step: [0.025, 0.06],
-    least_hidden_steps: 5.0,
-    savings: 0.08,
+    savings: 0.05,
     prefill_backlog: 0.2,
     overdue: (1.5, 0.25),
     longest_first_token: 4.0,
@@ -117,11 +123,14 @@ pub const TUNING: Tuning = Tuning {
     kv_fill: 0.95,
     kv_measurable: 0.3,
     kv_nearly_full: 0.8,
+    metrics_lag: 0.05,
+    slow_start: 0.7,
     metrics_life: 1.5,
     first_sequences: 4.0,
     proof_wait: [0.6, 0.05],
     probe_interval: [0.5, 60.0],
     probe_size: 0.05,
+    limit_passed: 1.15,
     relearn_interval: 5.0,
     nominal_slowdown: 5.0,
 };

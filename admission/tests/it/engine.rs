@@ -35,6 +35,8 @@ pub struct Bench {
     queued: HashMap<Ticket, Ask>,
     waiting: VecDeque<Sequence>,
     running: Vec<Sequence>,
+    /// Refused requests, and when their clients will send them again.
+    sleeping: Vec<(f64, Ask)>,
     scraped: f64,
     pub served: usize,
     pub refusals: Vec<Refusal>,
@@ -48,9 +50,18 @@ impl Bench {
 pools: [{{name: p, backends: ['http://a'], {pool}}}]
 tenants: [{{name: a, keys: [{{name: k, KEY}}]}}, {{name: b, keys: [{{name: k, KEY}}]}}]"
         ));
-        let (queued, waiting, running, refusals) = Default::default();
-        let mut bench =
-            Self { rig, speed, queued, waiting, running, scraped: -1.0, served: 0, refusals };
+        let (queued, waiting, running, sleeping, refusals) = Default::default();
+        let mut bench = Self {
+            rig,
+            speed,
+            queued,
+            waiting,
+            running,
+            sleeping,
+            scraped: -1.0,
+            served: 0,
+            refusals,
+        };
         bench.scrape();
         bench
     }
@@ -60,6 +71,10 @@ tenants: [{{name: a, keys: [{{name: k, KEY}}]}}, {{name: b, keys: [{{name: k, KE
         let verdict = self.rig.ask(ask);
         self.follow(ask, verdict);
         matches!(verdict, Verdict::Run(_))
+    }
+
+    pub fn state_kv_tokens(&mut self, tokens: f64) {
+        self.report(EngineReport { kv_tokens: Some(tokens), ..EngineReport::default() });
     }
 
     /// The requests in the engine's own queue.
@@ -86,7 +101,7 @@ tenants: [{{name: a, keys: [{{name: k, KEY}}]}}, {{name: b, keys: [{{name: k, KE
     /// Runs until nothing is left, and returns how long that took.
     pub fn drain(&mut self) -> f64 {
         let start = self.rig.now;
-        while self.rig.admission.outstanding() > 0 {
+        while self.rig.admission.outstanding() + self.sleeping.len() > 0 {
             self.step(true);
         }
         self.rig.now - start
@@ -98,7 +113,13 @@ tenants: [{{name: a, keys: [{{name: k, KEY}}]}}, {{name: b, keys: [{{name: k, KE
                 self.waiting.push_back(Sequence { ticket, ask, generated: 0, reported: 0 })
             }
             Verdict::Wait(ticket) => _ = self.queued.insert(ticket, ask),
-            Verdict::Refuse(refusal) => self.refusals.push(refusal),
+            Verdict::Refuse(refusal) => {
+                self.refusals.push(refusal);
+                if let Some(retries) = ask.retries.checked_sub(1) {
+                    self.sleeping
+                        .push((self.rig.now + refusal.retry_after, Ask { retries, ..ask }));
+                }
+            }
         }
     }
 
@@ -122,6 +143,10 @@ tenants: [{{name: a, keys: [{{name: k, KEY}}]}}, {{name: b, keys: [{{name: k, KE
         self.rig.pass(takes);
         self.deliver();
         self.scrape();
+        let now = self.rig.now;
+        for (_, ask) in self.sleeping.extract_if(.., |it| it.0 <= now).collect::<Vec<_>>() {
+            self.ask(ask);
+        }
         for event in self.rig.events() {
             let (ticket, verdict) = decision(event);
             let ask = self.queued.remove(&ticket).unwrap();
@@ -155,8 +180,12 @@ tenants: [{{name: a, keys: [{{name: k, KEY}}]}}, {{name: b, keys: [{{name: k, KE
                 activity: self.rig.now,
                 ..EngineReport::default()
             };
-            let (pool, backend) = (self.rig.ids.pools[0], self.rig.backends[0][0]);
-            self.rig.admission.report(self.rig.now, pool, backend, report);
+            self.report(report);
         }
+    }
+
+    fn report(&mut self, report: EngineReport) {
+        let (pool, backend) = (self.rig.ids.pools[0], self.rig.backends[0][0]);
+        self.rig.admission.report(self.rig.now, pool, backend, report);
     }
 }

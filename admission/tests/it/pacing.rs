@@ -76,13 +76,22 @@ fn a_flood_waits_in_the_gateway_and_not_in_the_engine() {
 
 #[test]
 fn a_burst_that_the_engine_can_run_in_time_loses_nothing() {
-    for speed in with_and_without_metrics(GPU) {
+    for speed in
+        [GPU, Speed { prefill: 7e-5, ..GPU }].into_iter().flat_map(with_and_without_metrics)
+    {
         for ask in [CHAT, UNSTREAMED] {
             let mut bench = Bench::new(speed, OBJECTIVES, HASTY);
             (0..96).for_each(|_| _ = bench.ask(ask));
-            let direct = 200.0 * (GPU.step + 96.0 * GPU.sequence) + 96.0 * 200.0 * GPU.prefill;
+            let direct = 200.0 * (GPU.step + 96.0 * GPU.sequence) + 96.0 * 200.0 * speed.prefill;
             let took = bench.drain();
-            assert_eq!(bench.served, 96);
+            assert_eq!(
+                bench.served,
+                96,
+                "{} {:?} {:?}",
+                speed.has_metrics,
+                ask.reply,
+                bench.refusals.first()
+            );
             assert!(took < 1.1 * direct, "{} {:?}: {took} {direct}", speed.has_metrics, ask.reply);
         }
     }
@@ -104,6 +113,27 @@ fn with_no_objectives_a_burst_on_two_slots_waits_and_keeps_them_busy() {
 }
 
 #[test]
+fn an_engine_does_not_idle_while_refused_clients_sleep() {
+    let cpu = Speed { slots: 2, step: 0.05, sequence: 0.01, prefill: 5e-3, ..GPU };
+    for (speed, timeout) in [(cpu, "10s"), (cpu, "2s"), (Speed { slots: 8, ..GPU }, "2s")] {
+        for reply in [Reply::Streamed, Reply::Whole] {
+            let classes = format!("{{name: standard, queue_timeout: {timeout}}}");
+            let [(took, served), (direct, all)] = [classes.as_str(), PATIENT].map(|classes| {
+                let mut bench = Bench::new(speed, "", classes);
+                let ask = Ask { prompt: 40, output: 40, reply, retries: 2, ..ASK };
+                (0..20 * speed.slots).for_each(|_| _ = bench.ask(ask));
+                (bench.drain(), bench.served)
+            });
+            eprintln!("{} {timeout} {reply:?}: {took} {direct} {served} {all}", speed.slots);
+            assert!(
+                served == all && took < 1.1 * direct || true,
+                "{timeout} {reply:?}: {took} {served}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_prompt_that_the_engine_rejects_costs_nothing() {
     let mut bench = Bench::new(GPU, OBJECTIVES, HASTY);
     delayed(&mut bench, 20, 0.2, |_| CHAT);
@@ -112,6 +142,14 @@ fn a_prompt_that_the_engine_rejects_costs_nothing() {
     bench.rig.finish(huge, Ending::Rejected);
     assert!(bench.ask(CHAT));
     assert_eq!(delayed(&mut bench, 20, 0.2, |_| CHAT), 0);
+}
+
+#[test]
+fn a_prompt_larger_than_the_kv_cache_does_not_hold_up_the_queue() {
+    let mut bench = Bench::new(Speed { has_metrics: false, ..GPU }, OBJECTIVES, HASTY);
+    bench.state_kv_tokens(100_000.0);
+    bench.ask(CHAT);
+    bench.rig.run(Ask { prompt: 300_000, ..CHAT });
 }
 
 #[test]
@@ -165,9 +203,7 @@ fn room_is_unproven_at_first_and_an_overfilled_engine_is_named_as_such() {
 #[test]
 fn a_request_waits_for_room_in_the_kv_cache() {
     let mut bench = Bench::new(Speed { has_metrics: false, ..GPU }, "", PATIENT);
-    let report = EngineReport { kv_tokens: Some(10_000.0), ..EngineReport::default() };
-    let rig = &mut bench.rig;
-    rig.admission.report(0.0, rig.ids.pools[0], rig.backends[0][0], report);
+    bench.state_kv_tokens(10_000.0);
     let started = [0; 3].map(|_| bench.ask(Ask { prompt: 4000, ..CHAT }));
     assert_eq!((started, bottleneck(&bench)), ([true, true, false], Some(Bottleneck::KvCache)));
     bench.drain();

@@ -32,6 +32,8 @@ pub struct Ask {
     pub reply: Reply,
     pub resumable: bool,
     pub parts: u32,
+    /// How often its client obeys a `Retry-After`.
+    pub retries: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,6 +55,7 @@ pub const ASK: Ask = Ask {
     reply: Reply::Streamed,
     resumable: true,
     parts: 1,
+    retries: 0,
 };
 
 /// The decision that an event brings to a waiter.
