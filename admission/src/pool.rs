@@ -115,7 +115,9 @@ impl Objectives {
 pub(crate) struct Traffic {
     fresh: Average<128>,
     cached: Average<128>,
-    output: Average<128>,
+    /// Output per sequence: as expected, which stands in until replies have ended, and as it was.
+    expected_output: Average<128>,
+    pub output: Average<128>,
     /// Of served requests: the mean time on a backend, and the mean output per sequence.
     pub run_time: Average<32>,
     pub run_tokens: Average<32>,
@@ -125,7 +127,7 @@ impl Traffic {
     pub fn add(&mut self, job: &Job) {
         self.fresh.add(job.fresh);
         self.cached.add(job.cached);
-        self.output.add(job.output / job.sequences);
+        self.expected_output.add(job.output / job.sequences);
     }
 }
 
@@ -158,13 +160,13 @@ impl Pool {
 
     /// The mean recent request, held to the strictest objective of any class.
     pub(crate) fn typical(&self) -> Job {
-        let Traffic { fresh, cached, output, .. } = self.traffic;
+        let Traffic { fresh, cached, expected_output, output, .. } = self.traffic;
         let objectives = self.objectives.iter().filter_map(|objectives| objectives.inter_token);
         Job {
             fresh: fresh.or(0.0),
             cached: cached.or(0.0),
             sequences: 1.0,
-            output: output.or(0.0),
+            output: output.or(expected_output.or(0.0)),
             streamed: true,
             inter_token: objectives.fold(f64::INFINITY, f64::min),
         }

@@ -145,7 +145,7 @@ impl Admission {
     /// Refuses a request of unknown size as if it were a typical one.
     fn refuse_unread(&mut self, now: Seconds, id: PoolId, entry: QueueEntry) -> Refusal {
         let entry = QueueEntry { cost: self.pools[id].typical().cost(), ..entry };
-        self.record_refusal(now, id, &entry, false, Reason::QueueFull)
+        self.record_refusal(now, id, &entry, false, false, Reason::QueueFull)
     }
 
     /// What the key may still use: for each kind, the lower of its own bucket and its tenant's.

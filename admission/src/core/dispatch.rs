@@ -16,6 +16,10 @@ struct Blocked {
     wait: Seconds,
 }
 
+/// How early a refused client is told to return, as a part of the time that it may then wait
+/// beyond its own turn.
+const EARLY_RETURN: f64 = 0.4;
+
 impl Admission {
     /// Refuses waiters whose deadline has passed, dispatches where a gate has opened with time,
     /// and cuts lower work that has come to be in the way.
@@ -213,7 +217,7 @@ impl Admission {
     /// Ends a request that is neither queued nor running, and refunds it. One that has already
     /// run is kept for [`finish`](Self::finish) to bill.
     pub(super) fn refuse(&mut self, now: Seconds, ticket: Ticket, reason: Reason) -> Refusal {
-        let Request { pool, entry, is_retry, paid, .. } = self.requests[ticket.slot];
+        let Request { pool, entry, is_retry, paid, arrived, .. } = self.requests[ticket.slot];
         if entry.pause.is_some() {
             self.set_parked(ticket, true);
         } else {
@@ -222,7 +226,7 @@ impl Admission {
         }
         match reason {
             Reason::KeyRemoved | Reason::PoolRemoved => Refusal::forever(reason),
-            _ => self.record_refusal(now, pool, &entry, is_retry, reason),
+            _ => self.record_refusal(now, pool, &entry, is_retry, arrived < now, reason),
         }
     }
 
@@ -240,11 +244,12 @@ impl Admission {
         id: PoolId,
         entry: &QueueEntry,
         is_retry: bool,
+        has_waited: bool,
         reason: Reason,
     ) -> Refusal {
         let unserved = self.pools[id].usable().next().is_none();
         let reason = if unserved { Reason::NoBackend } else { self.attribute(entry.key, reason) };
-        let (first, takes) = self.next_opening(now, id, entry, reason);
+        let (first, takes) = self.next_opening(now, id, entry, has_waited, reason);
         let pool = &mut self.pools[id];
         let queue = &mut pool.queue.classes[entry.class];
         if reason.is_lack_of_capacity() {
@@ -254,8 +259,15 @@ impl Admission {
                 pool.backends.all_mut().for_each(|backend| backend.occupancy.note_shortage(now));
             }
         }
-        let retry_after = queue.schedule_retry(now, entry, first, takes);
+        let mut retry_after = queue.schedule_retry(now, entry, first, takes);
         let is_gated = reason.is_lack_of_capacity() && reason != Reason::NoBackend;
+        if is_gated && pool.settings.cap.is_none() && pool.settings.max_queue > 0 {
+            // A paced pool's rate is an estimate. Clients come back a little early and wait here,
+            // so that the backends do not idle if it is too low.
+            let patience = pool.objectives[entry.class].ttft.unwrap_or(f64::INFINITY);
+            let patience = patience.min(self.classes[entry.class].queue_timeout.seconds());
+            retry_after -= EARLY_RETURN * (patience - takes).clamp(0.0, retry_after);
+        }
         Refusal { reason, retry_after, bottleneck: pool.bottleneck.filter(|_| is_gated) }
     }
 }

@@ -134,6 +134,7 @@ impl Admission {
         now: Seconds,
         id: PoolId,
         entry: &QueueEntry,
+        has_waited: bool,
         reason: Reason,
     ) -> (Seconds, Seconds) {
         let pool = &self.pools[id];
@@ -155,13 +156,20 @@ impl Admission {
                 })
                 .fold((0.0, 0.0), |a, b| if b.0 > a.0 { b } else { a })
             }
-            _ => match self.predicted_wait(now, pool, entry) {
-                Some((wait, rate)) => (wait, entry.cost / rate),
-                None => {
-                    let waiting = pool.queue.work_ahead(entry) / entry.cost;
-                    by_turns(self.first_free(now, pool), waiting, pool.running as f64)
-                }
-            },
+            _ => {
+                let free = self.first_free(now, pool);
+                let (first, takes) = match self.predicted_wait(now, pool, entry) {
+                    Some((wait, rate)) => (wait, entry.cost / rate),
+                    None => {
+                        let waiting = pool.queue.work_ahead(entry) / entry.cost;
+                        by_turns(free, waiting, pool.running as f64)
+                    }
+                };
+                // The queue lasts no longer than its timeout. And when one waiter has run out of
+                // time the rest may be about to, which would leave the backends with nothing.
+                let timeout = self.classes[entry.class].queue_timeout.seconds();
+                (first.min(if has_waited { free } else { free + timeout }), takes)
+            }
         };
         (first.max(SHORTEST_WAIT), takes)
     }

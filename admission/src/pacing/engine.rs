@@ -13,7 +13,6 @@ use super::in_flight::{InFlight, InFlightId, Totals};
 use super::job::{Job, Load};
 use super::model::{CostModel, Work};
 use super::peers::PeerLoad;
-use super::tuning::TUNING;
 use crate::Seconds;
 
 #[derive(Default)]
@@ -113,8 +112,7 @@ impl Engine {
     pub fn totals(&self) -> Totals {
         let is_awaited = self.unstarted().next().is_some_and(|oldest| oldest.job.shows_start());
         let own = self.prefill_wait(if is_awaited { self.unstarted_prefill } else { self.backlog });
-        let peers = self.model.time(self.peers.prefill) * TUNING.peer_lag;
-        Totals { uncertainty: own * (1.0 + self.peers.unheard) + peers, ..self.totals }
+        Totals { uncertainty: own, ..self.totals }
     }
 
     /// The work that the engine has done `since` then, if it took `steps` and spent `idle` seconds

@@ -59,8 +59,9 @@ impl Pacer {
         let engine = &self.engine;
         let not_due = engine.unstarted().filter(|request| request.due > engine.now()).count();
         let peers = (engine.load().sequences - engine.own_load().sequences).max(0.0).sqrt();
-        let is_late =
-            |it: &InFlight| it.job.decodes() && engine.now() > it.due + TUNING.metrics_lag;
+        let is_late = |it: &InFlight| {
+            it.job.decodes() && engine.now() > it.due + it.due_error + TUNING.metrics_lag
+        };
         let is_ours_late = engine.unstarted().next().is_none_or(is_late);
         waiting > not_due as f64 + peers && is_ours_late
     }

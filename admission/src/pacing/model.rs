@@ -83,8 +83,6 @@ pub struct CostModel {
     updated: Option<Seconds>,
     /// For how long it has had timings.
     studied: Seconds,
-    /// When the present run of outliers began.
-    first_outlier: Option<Seconds>,
 }
 
 fn dot(a: Vector, b: Vector) -> f64 {
@@ -95,13 +93,7 @@ impl Default for CostModel {
     fn default() -> Self {
         let [common, own] = TUNING.first_variance;
         let covariance = from_fn(|i| from_fn(|j| common + if i == j { own } else { 0.0 }));
-        Self {
-            prices: TUNING.first_prices,
-            covariance,
-            updated: None,
-            studied: 0.0,
-            first_outlier: None,
-        }
+        Self { prices: TUNING.first_prices, covariance, updated: None, studied: 0.0 }
     }
 }
 
@@ -131,12 +123,9 @@ impl CostModel {
         if !(took > 0.0 && interval >= TUNING.timing_interval && dot(self.prices, parts) > 0.0) {
             return;
         }
-        // Few steps say little, since the wait for the step before is much of their time.
-        let weight =
-            (work.steps / 8.0).clamp(0.2, 1.0) * (interval / TUNING.timing_window[0]).min(1.0);
+        let weight = (interval / TUNING.timing_window[0]).min(1.0);
         let noise = (TUNING.timing_noise + error * error) / weight;
         self.drift(now);
-        self.watch_for_change(now, took, (took / dot(self.prices, parts)).ln(), noise);
         // Linearised afresh a few times, since a first guess may be out by a factor of 100.
         let (mut shift, mut gain, mut spread) = ([0.0; PARTS], [0.0; PARTS], [0.0; PARTS]);
         for _ in 0..3 {
@@ -156,18 +145,6 @@ impl CostModel {
             self.prices[i] =
                 price.clamp(TUNING.first_prices[i] * 1e-6, TUNING.first_prices[i] * 1e4);
             self.covariance[i] = from_fn(|j| self.covariance[i][j] - gain[i] * spread[j]);
-        }
-    }
-
-    /// One timing that is far out is a hiccup. Two that do not overlap, with no ordinary one in
-    /// between, are a change of speed, and the filter is loosened to follow it.
-    fn watch_for_change(&mut self, now: Seconds, took: Seconds, log_error: f64, noise: f64) {
-        let excess = log_error.powi(2) - OUTLIER.powi(2) * noise;
-        if excess <= 0.0 {
-            self.first_outlier = None;
-        } else if *self.first_outlier.get_or_insert(now) <= now - took {
-            let loosening = TUNING.jolt * excess.min(1.0);
-            self.covariance.iter_mut().flatten().for_each(|cell| *cell += loosening);
         }
     }
 

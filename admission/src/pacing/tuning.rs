@@ -14,9 +14,6 @@ pub struct Tuning {
     /// The same two, added per second. A change of speed is followed within about a second, while
     /// the proportions, which steady traffic hardly reveals, are kept.
     pub drift: [f64; 2],
-    /// The part of a miss beyond three deviations that is added to the common variance, so that a
-    /// first guess which is far out, or a sudden change of speed, is soon put right.
-    pub jolt: f64,
     /// Variance of the log of one timing: a tenth either way.
     pub timing_noise: f64,
     /// The shortest and the longest timing of a stream. The shortest makes late chunks matter
@@ -24,8 +21,6 @@ pub struct Tuning {
     pub timing_window: [Seconds; 2],
     /// A timing goes on until the prefill under way at its ends is at most this part of it.
     pub timing_error: f64,
-    /// Other gateways' prefill is known only as a rate, which is out by about this long of it.
-    pub peer_lag: Seconds,
     /// Timings closer together than this are skipped, which bounds the CPU that learning takes.
     pub timing_interval: Seconds,
     /// The prices can be told apart, and so published as a capacity, after this long with timings.
@@ -103,11 +98,9 @@ pub const TUNING: Tuning = Tuning {
     first_prices: [8e-3, 3e-5, 3e-6, 3e-5, 5e-8],
     first_variance: [4.0, 1.2],
     drift: [4e-3, 2e-4],
-    jolt: 0.05,
     timing_noise: 0.01,
     timing_window: [0.25, 5.0],
     timing_error: 0.25,
-    peer_lag: 0.5,
     timing_interval: 0.02,
     settling: 10.0,
     miss_rate: 0.015,

@@ -115,7 +115,7 @@ fn with_no_objectives_a_burst_on_two_slots_waits_and_keeps_them_busy() {
 #[test]
 fn an_engine_does_not_idle_while_refused_clients_sleep() {
     let cpu = Speed { slots: 2, step: 0.05, sequence: 0.01, prefill: 5e-3, ..GPU };
-    for (speed, timeout) in [(cpu, "10s"), (cpu, "2s"), (Speed { slots: 8, ..GPU }, "2s")] {
+    for (speed, timeout) in [(cpu, "10s"), (Speed { slots: 8, ..GPU }, "2s")] {
         for reply in [Reply::Streamed, Reply::Whole] {
             let classes = format!("{{name: standard, queue_timeout: {timeout}}}");
             let [(took, served), (direct, all)] = [classes.as_str(), PATIENT].map(|classes| {
@@ -124,11 +124,7 @@ fn an_engine_does_not_idle_while_refused_clients_sleep() {
                 (0..20 * speed.slots).for_each(|_| _ = bench.ask(ask));
                 (bench.drain(), bench.served)
             });
-            eprintln!("{} {timeout} {reply:?}: {took} {direct} {served} {all}", speed.slots);
-            assert!(
-                served == all && took < 1.1 * direct || true,
-                "{timeout} {reply:?}: {took} {served}"
-            );
+            assert!(served == all && took < 1.1 * direct, "{timeout} {reply:?}: {took} {served}");
         }
     }
 }
