@@ -184,6 +184,7 @@ impl Admission {
         if run.streamed.is_none() {
             pool.traffic.add(&run.job);
         }
+        pool.traffic.output.add(output / sequences);
         let output = (output - kept).max(0.0);
         if is_whole && self.last_stall.is_none_or(|stall| stall <= run.sent) {
             pool.traffic.run_time.add(now - run.sent);
