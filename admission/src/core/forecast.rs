@@ -123,8 +123,11 @@ impl Admission {
         pool: &Pool,
         entry: &QueueEntry,
     ) -> Option<(Seconds, f64)> {
-        let rate =
-            pool.queue.classes[entry.class].drain.rate(now, pool.capacity()? * pool.share.work);
+        let capacity = pool.capacity()? * pool.share.work;
+        let rate = pool.queue.classes[entry.class].drain.rate(now, capacity);
+        // A queue moves slowly at first, while the pacer looks for the backends' limits.
+        let is_starting = pool.settings.cap.is_none() && pool.settled_capacity().is_none();
+        let rate = if is_starting { rate.max(capacity) } else { rate };
         Some((self.first_free(now, pool) + pool.queue.work_ahead(entry) / rate, rate))
     }
 

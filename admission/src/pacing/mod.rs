@@ -1,15 +1,17 @@
 //! Decides when a backend can take the next request, and says why when it cannot.
 //!
-//! [`Pacer::gate`] is the decision. It rests on a picture of the engine ([`engine`]) with learned
+//! [`gate`] is the decision. It rests on a picture of the engine ([`engine`]) with learned
 //! costs ([`model`]), a budget for prefill ([`budget`]) and probes for its limits
-//! ([`probe`]). [`replies`] and [`metrics`] keep them true to what is seen, and [`tuning`] holds the constants.
+//! ([`limits`]). [`replies`] and [`metrics`] keep them true to what is seen, and [`tuning`] holds the constants.
 
 mod budget;
 mod engine;
 mod first_token;
 mod forecast;
+mod gate;
 mod in_flight;
 mod job;
+mod limits;
 mod metrics;
 mod model;
 mod peers;
@@ -18,10 +20,10 @@ mod replies;
 mod room;
 mod tuning;
 
-use serde::{Deserialize, Serialize};
-
 use self::budget::PrefillBudget;
 use self::engine::Engine;
+pub use self::gate::Bottleneck;
+pub(crate) use self::gate::Gate;
 pub(crate) use self::in_flight::InFlightId;
 pub(crate) use self::job::{Job, Load};
 pub use self::metrics::EngineReport;
@@ -31,59 +33,6 @@ use self::probe::LimitProbe;
 use self::tuning::TUNING;
 use crate::Seconds;
 use crate::average::Average;
-
-/// Why a backend takes no more for now.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Bottleneck {
-    /// It runs as many sequences as it can, or as its fixed cap allows.
-    Slots,
-    /// Its KV cache has no room for the request.
-    KvCache,
-    /// One more sequence would make its steps too slow for `inter_token`.
-    StepTime,
-    /// It has enough prefill waiting, or more would stall its running replies.
-    Prefill,
-    /// Requests are waiting in its own queue, or it has just refused one.
-    EngineQueue,
-    /// It has not yet shown that it can run this many.
-    Unproven,
-}
-
-impl Bottleneck {
-    /// Its name in metrics, logs and `/signals`.
-    pub fn code(self) -> &'static str {
-        match self {
-            Self::Slots => "slots",
-            Self::KvCache => "kv_cache",
-            Self::StepTime => "step_time",
-            Self::Prefill => "prefill",
-            Self::EngineQueue => "engine_queue",
-            Self::Unproven => "unproven",
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Gate {
-    Open,
-    /// With the time until it is expected to open; infinite if a request has to end first.
-    Closed(Bottleneck, Seconds),
-}
-
-impl Gate {
-    pub fn full(bottleneck: Bottleneck) -> Self {
-        Self::Closed(bottleneck, f64::INFINITY)
-    }
-
-    pub fn bottleneck(self) -> Option<Bottleneck> {
-        if let Self::Closed(bottleneck, _) = self { Some(bottleneck) } else { None }
-    }
-
-    pub fn wait(self) -> Seconds {
-        if let Self::Closed(_, wait) = self { wait } else { 0.0 }
-    }
-}
 
 #[derive(Default)]
 pub(crate) struct Pacer {
@@ -139,61 +88,6 @@ impl Pacer {
         }
     }
 
-    /// Whether `job` could start now if the requests `without` were taken off the backend.
-    pub fn gate(&self, job: &Job, without: &[InFlightId]) -> Gate {
-        let (engine, peers) = (&self.engine, &self.engine.peers);
-        let own = engine.own_load_without(without);
-        let before = peers.total(own, peers.load);
-        let is_relearning = own.sequences == 0.0
-            && engine.now() > self.last_sent + TUNING.relearn_interval
-            && self.step_time() > job.inter_token;
-        if before.sequences == 0.0 || is_relearning {
-            return Gate::Open;
-        }
-        // It is judged as one sequence, or a large `n` would hold up the queue until the backend
-        // is empty. All its sequences count once it runs.
-        let after =
-            before + Job { output: job.output / job.sequences, sequences: 1.0, ..*job }.load();
-
-        let slots = self.slots.allowed(engine.now()) * self.pipelining();
-        let slots = if self.is_probe(&self.slots) { slots.max(after.sequences) } else { slots };
-        match self.slots.limit() {
-            Some(_) if before.sequences > slots => return Gate::full(Bottleneck::EngineQueue),
-            Some(_) if after.sequences > slots || !peers.allow(own.sequences, slots) => {
-                return Gate::full(Bottleneck::Slots);
-            }
-            _ => {}
-        }
-        if let Some(most) = self.kv_limit().filter(|_| !self.is_probe(&self.context)) {
-            // Waiting cannot help a prompt that is larger than the cache. The engine will reject it.
-            let tokens =
-                if self.kv_tokens.is_some_and(|size| job.prompt() > size) { before } else { after }
-                    .tokens;
-            if tokens > most || !peers.allow(own.tokens, most) {
-                return Gate::full(Bottleneck::KvCache);
-            }
-        }
-        let objective = match job.decodes() {
-            true => self.objective(without).min(job.inter_token),
-            false => self.objective(without),
-        };
-        // As one more of the mean size, so that a long prompt does not hold up the queue.
-        let target = self.target_step(objective);
-        if engine.step_time(before * (after.sequences / before.sequences)) > target {
-            return Gate::full(Bottleneck::StepTime);
-        }
-        let spared: Seconds = without.iter().map(|&id| self.prefill_left(id)).sum();
-        let repaid = match target.is_finite() {
-            true => -(self.budget.credit + spared) / self.earning(target, before).max(1e-3),
-            false => 0.0,
-        };
-        match repaid.max(engine.backlog() - spared - TUNING.prefill_backlog) {
-            wait if wait > 1e-6 => Gate::Closed(Bottleneck::Prefill, wait),
-            _ if after.sequences > slots => Gate::Closed(Bottleneck::Unproven, self.proof_wait()),
-            _ => Gate::Open,
-        }
-    }
-
     /// The strictest inter-token objective in flight, leaving out the requests `without`.
     fn objective(&self, without: &[InFlightId]) -> Seconds {
         let jobs = without.iter().map(|&id| self.engine.in_flight[id].job).filter(Job::decodes);
@@ -217,46 +111,6 @@ impl Pacer {
         let unused =
             if peers.are_saturated { 0.0 } else { slack - self.engine.model.time(peers.prefill) };
         unused.max(slack * peers.prefill_share)
-    }
-
-    /// Requests in flight per busy slot. A freed slot is filled without a gap only if its next
-    /// request is already on its way, which takes the delay and about two steps.
-    fn pipelining(&self) -> f64 {
-        let on_the_way = 2.0 + self.engine.first_tokens.delay() / self.step_time();
-        1.0 + on_the_way / self.reply_steps.or(f64::INFINITY)
-    }
-
-    /// Whether the next request may pass a limit that is due for a test. Without metrics, only a
-    /// further request can tell a queue from silent streams. Each waits for the one before.
-    fn is_probe(&self, limit: &LimitProbe) -> bool {
-        let (now, newest) = (self.engine.now(), self.engine.unstarted().next_back());
-        let is_answered = newest.is_none_or(|it| it.job.streamed && it.is_overdue(now));
-        let due = limit.due_since(now).filter(|_| !self.has_metrics());
-        due.is_some_and(|due| self.last_sent < due || is_answered)
-    }
-
-    pub fn kv_limit(&self) -> Option<f64> {
-        let probed = self.context.limit().map(|_| self.context.allowed(self.engine.now()));
-        self.kv_tokens.map(|tokens| tokens * TUNING.kv_fill).or(probed)
-    }
-
-    /// The engine queues with so many sequences `running`. If it has run more than that before,
-    /// and never many more tokens than now, the cause is its KV cache and not its slots.
-    fn found_limit(&mut self, running: f64) {
-        let (now, tokens) = (self.engine.now(), self.engine.started_commitment());
-        let is_kv = self.kv_tokens.is_none()
-            && running < self.slots.proven() * (1.0 - TUNING.probe_size)
-            && tokens > self.context.proven() * TUNING.kv_nearly_full;
-        match is_kv {
-            true => self.context.queued(now, tokens),
-            false => self.slots.queued(now, running),
-        }
-    }
-
-    fn proof_wait(&self) -> Seconds {
-        let newest = self.engine.unstarted().next_back();
-        let is_proof_near = self.has_metrics() || newest.is_some_and(|it| it.job.shows_start());
-        TUNING.proof_wait[usize::from(!is_proof_near)]
     }
 
     pub fn send(&mut self, job: Job) -> InFlightId {
