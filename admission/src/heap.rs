@@ -23,6 +23,11 @@ impl<K: PartialOrd + Copy> Heap<K> {
         self.items.first().map(|&(rank, id)| (rank, id as usize))
     }
 
+    /// The ids level by level, which is roughly in order of rank.
+    pub fn ids(&self) -> impl Iterator<Item = usize> {
+        self.items.iter().map(|&(_, id)| id as usize)
+    }
+
     pub fn contains(&self, id: usize) -> bool {
         self.positions.get(id).is_some_and(|&at| at != ABSENT)
     }

@@ -222,6 +222,11 @@ impl Pool {
         })
     }
 
+    /// Whether a waiter of this size would break the bounds even of an empty queue.
+    pub(crate) fn never_fits(&self, bytes: u64) -> bool {
+        self.settings.max_queue == 0 || bytes > self.settings.max_queue_bytes
+    }
+
     /// Whether one more waiter of this size would break the queue's bounds.
     pub(crate) fn is_overfull_with(&self, bytes: u64) -> bool {
         let (waiting, waiting_bytes) = self.queue.size();

@@ -144,6 +144,8 @@ pub(crate) struct QueueEntry {
     pub bytes: u64,
     /// Numbers the pauses in order of time. It is set once the request has been resumed.
     pub pause: Option<u64>,
+    /// Its latest leg completed one of its parts, and was not cut.
+    pub is_between_parts: bool,
 }
 
 pub(crate) struct Request {
@@ -179,6 +181,8 @@ pub(crate) struct Legs {
     /// The output that the present leg carries as prompt.
     pub kept: f64,
     pub first_token: Option<Seconds>,
+    /// The cost of its completed parts, which its tenant's turn in the queue already reflects.
+    pub charged: f64,
     /// When the latest leg ended.
     pub paused_at: Option<Seconds>,
     /// The backend that it was cut from, and the tokens which that had written by then.

@@ -173,6 +173,7 @@ impl Admission {
             cost,
             bytes,
             pause: None,
+            is_between_parts: false,
         }
     }
 
@@ -253,6 +254,9 @@ impl Admission {
 
     /// Drops the waiters that `entry` outranks until it fits in the queue. Returns whether it does.
     fn shed_for(&mut self, now: Seconds, pool: PoolId, entry: &QueueEntry) -> bool {
+        if self.pools[pool].never_fits(entry.bytes) {
+            return false;
+        }
         while self.pools[pool].is_overfull_with(entry.bytes) {
             let Some(victim) = self.pools[pool].queue.victim(entry) else { return false };
             self.evict(now, victim, Reason::QueueFull);
@@ -278,8 +282,6 @@ impl Admission {
     /// Why a request that cannot run now should not wait either.
     fn reason_not_to_queue(&self, now: Seconds, request: &Request) -> Option<Reason> {
         let pool = &self.pools[request.pool];
-        let never_fits =
-            pool.settings.max_queue == 0 || request.entry.bytes > pool.settings.max_queue_bytes;
         let loses = pool.is_overfull_with(request.entry.bytes)
             && pool.queue.victim(&request.entry).is_none();
         // Requests held by their own cap may fill only half the queue.
@@ -287,7 +289,7 @@ impl Admission {
         let hogs = is_held
             && u64::from(self.accounts.of(request.entry.key)[1].waiting)
                 >= pool.settings.max_queue.div_ceil(2);
-        if never_fits || loses || hogs {
+        if pool.never_fits(request.entry.bytes) || loses || hogs {
             Some(Reason::QueueFull)
         } else if request.timeout_at <= now {
             Some(Reason::QueueTimeout)

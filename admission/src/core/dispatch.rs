@@ -64,6 +64,12 @@ impl Admission {
                 // It may be clear of higher classes already.
                 continue;
             }
+            let wait = match self.passer(now, ticket).map(|passer| self.offer(now, id, passer)) {
+                Some(Ok(())) => continue,
+                Some(Err(blocked)) => wait.min(blocked.wait),
+                None => wait,
+            };
+            let pool = &mut self.pools[id];
             // With no backend at all, one may recover in time; the deadline decides.
             if let Some(bottleneck) = bottleneck {
                 (pool.bottleneck, pool.wake_at) = (Some(bottleneck), Some(now + wait));
@@ -72,6 +78,14 @@ impl Admission {
             return;
         }
         self.pools[id].set_aside = None;
+    }
+
+    /// The waiter of its class that may go before `first`, while that is held for its long prompt.
+    fn passer(&self, now: Seconds, first: Ticket) -> Option<Ticket> {
+        let Request { pool, entry, .. } = self.requests[first.slot];
+        let pool = &self.pools[pool];
+        let is_held = |ticket: Ticket| pool.is_held_for_length(now, &self.requests[ticket.slot]);
+        is_held(first).then(|| pool.queue.classes[entry.class].next_where(|it| !is_held(it)))?
     }
 
     /// Starts or refuses one waiter: the first of a lower class that is owed its minimum share,

@@ -93,7 +93,7 @@ impl Admission {
     pub fn finish(&mut self, now: Seconds, ticket: Ticket, ending: Ending) -> Settlement {
         self.note_time(now);
         let Some(request) = self.request(ticket) else { return Settlement::default() };
-        let (pool, entry) = (request.pool, request.entry);
+        let (pool, entry, charged) = (request.pool, request.entry, request.legs.charged);
         let settlement = self.bill(now, request, ending);
         let reopened = match request.run {
             None => {
@@ -104,7 +104,11 @@ impl Admission {
                 }
                 if settlement.requests > 0 {
                     let work = cost(settlement.prompt as f64, 0.0, settlement.output as f64);
-                    self.pools[pool].queue.classes[entry.class].correct(now, &entry, work);
+                    self.pools[pool].queue.classes[entry.class].correct(
+                        now,
+                        &entry,
+                        work - charged,
+                    );
                 }
                 false
             }
@@ -117,7 +121,7 @@ impl Admission {
                 if let Ending::Served(usage) = ending {
                     self.learn(now, ticket, run, usage);
                 }
-                let extra = cost(prompt, cached.min(prompt), output) - entry.cost;
+                let extra = cost(prompt, cached.min(prompt), output) - entry.cost - charged;
                 let ran = matches!(ending, Ending::Served(_) | Ending::Interrupted(_));
                 self.release(now, ticket, run, extra, ran)
             }

@@ -88,6 +88,11 @@ impl Admission {
             let mut chosen = self.stalling(now, pool, &pool.backends[backend], class, &victims);
             if chosen.is_empty() {
                 chosen = self.crowding(now, pool, &pool.backends[backend], class, &victims);
+                let is_stuck =
+                    (0..class).any(|higher| self.is_stuck(&pool.backends[backend], higher));
+                if is_stuck && pool.settings.cap.is_none() {
+                    self.pools[id].backends[backend].pacer.note_stuck();
+                }
             }
             self.revoke(now, id, backend, chosen);
         }
@@ -145,12 +150,30 @@ impl Admission {
         // A fixed cap is trusted until the engine has shown that it runs fewer.
         let is_short = is_stuck && (pool.settings.cap.is_none() || pacer.slot_limit().is_some());
         let cap = pool.settings.cap.filter(|_| waiting.sequences > 0.0).map(f64::from);
-        let slots = cap.into_iter().chain(is_short.then(|| pacer.proven_slots())).reduce(f64::min);
+        // Past a known limit a higher request need not be seen to wait, unless some request is
+        // about to end anyway.
+        let known = pacer.slot_limit().filter(|_| {
+            pool.settings.cap.is_none()
+                && pool.time_between_ends(&backend.running).is_none_or(|it| it > POLICY.patience.1)
+                && self.has_unstarted_above(backend, class)
+        });
+        let slots = [cap, known, is_short.then(|| pacer.proven_slots())];
+        let slots = slots.into_iter().flatten().reduce(f64::min);
+        // Other gateways see the same excess, and each cuts in proportion to what it runs. Until
+        // they have been heard again, what is left of it may be theirs.
+        let lower = || (class..pool.roles.len()).filter(|&at| pool.roles[at].is_preemptible);
+        let theirs: f64 = lower().map(|at| f64::from(occupancy.peers(at).resumable)).sum();
+        let own: f64 = lower().map(|at| occupancy.own_sequences(at)).sum();
+        if theirs > 0.0 && occupancy.last_freed.is_some_and(|at| now < at + POLICY.exchange_time) {
+            return Vec::new();
+        }
+        let present = pacer.load_without(&[]);
         let decoding = 1.0 - occupancy.running_above(now, class).prefill;
         let step =
             pool.protected_step(backend, class).map(|step| POLICY.cut_level * step * decoding);
         let fits = |without: &[InFlightId]| {
-            let load = pacer.load_without(without) + waiting;
+            let left = pacer.load_without(without);
+            let load = left - (present - left) * (theirs / own.max(1.0)) + waiting;
             slots.is_none_or(|slots| load.sequences <= slots)
                 && pacer.kv_full(is_stuck).is_none_or(|most| load.tokens <= most)
                 && step.is_none_or(|step| pacer.step_time_at(load) <= step)

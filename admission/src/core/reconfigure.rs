@@ -175,9 +175,23 @@ impl Admission {
     }
 
     /// Whether requests are waiting only for a backend to prove its room, which the next reading of
-    /// its metrics can do. The pool's backends should then be read every few tens of milliseconds.
+    /// its metrics can do, or a higher class may be in a backend's queue behind work that yields.
+    /// The pool's backends should then be read every few tens of milliseconds.
     pub fn wants_reports(&self, pool: PoolId) -> bool {
-        self.pools.is_listed(pool) && self.pools[pool].holding_back() == Some(Bottleneck::Unproven)
+        if !self.pools.is_listed(pool) {
+            return false;
+        }
+        let pool = &self.pools[pool];
+        let may_hide_a_waiter = |(_, backend): (_, &Backend)| {
+            let has = |class: usize| {
+                pool.roles[class].yields && backend.occupancy.own_sequences(class) > 0.0
+            };
+            (0..pool.roles.len()).rfind(|&class| has(class)).is_some_and(|class| {
+                backend.pacer.is_past_proven_slots() && self.has_unstarted_above(backend, class)
+            })
+        };
+        pool.holding_back() == Some(Bottleneck::Unproven)
+            || (pool.settings.cap.is_none() && pool.usable().any(may_hide_a_waiter))
     }
 
     /// Passes on a reading of the backend's own metrics.

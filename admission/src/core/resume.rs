@@ -38,7 +38,9 @@ impl Admission {
     ) -> bool {
         let entry = self.requests[ticket.slot].entry;
         self.end_leg(now, ticket, run, why, kept as f64);
-        let reopened = self.release(now, ticket, run, -entry.cost, true);
+        let is_between_parts = why == Interruption::PartDone;
+        let charged = if is_between_parts { entry.cost } else { 0.0 };
+        let reopened = self.release(now, ticket, run, charged - entry.cost, true);
 
         let timeout = self.classes[entry.class].queue_timeout.seconds();
         let least =
@@ -46,7 +48,9 @@ impl Admission {
         self.pauses += 1;
         let request = &mut self.requests[ticket.slot];
         request.legs.paused_at = Some(now);
+        request.legs.charged += charged;
         request.entry.pause = Some(self.pauses);
+        request.entry.is_between_parts = is_between_parts;
         request.entry.cost = request.leg_cost();
         (request.timeout_at, request.is_cold) = (now + timeout.max(least), false);
         reopened

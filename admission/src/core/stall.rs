@@ -19,7 +19,7 @@ impl Admission {
         }
         self.last_stall = Some(now);
         for pool in self.pools.all_mut() {
-            pool.backends.all_mut().for_each(|backend| backend.pacer.discard_timings());
+            pool.backends.all_mut().for_each(|backend| backend.pacer.discard_timings(now - since));
             pool.queue.classes.iter_mut().for_each(|queue| queue.drain.skip(since, now));
         }
     }

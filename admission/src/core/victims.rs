@@ -9,6 +9,9 @@ use crate::priority::POLICY;
 use crate::request::{Request, Run};
 use crate::{BackendId, Seconds, Ticket};
 
+/// The most bisections in one choice of victims, which bounds the time that it takes.
+const SEARCHES: usize = 4;
+
 /// The requests that one backend could be relieved of.
 #[derive(Default)]
 pub(super) struct Victims {
@@ -34,18 +37,25 @@ impl Victims {
 
     /// The cheapest candidates whose removal `is_enough`, or all if none is, and their loss.
     pub fn fewest(&self, is_enough: impl Fn(&[InFlightId]) -> bool) -> (Vec<Ticket>, f64) {
-        let leaving = self.leaving().len();
-        let mut ends = leaving..self.ids.len();
-        let end = ends.find(|&end| is_enough(&self.ids[..end])).unwrap_or(self.ids.len());
-        let (mut ids, mut chosen) = (self.ids[..end].to_vec(), Vec::new());
-        // A large victim can make the smaller ones before it needless.
-        for at in (leaving..end).rev() {
-            let id = ids.swap_remove(at);
-            if !is_enough(&ids) {
-                ids.push(id);
-                chosen.push(self.candidates[at - leaving]);
-            }
+        if is_enough(self.leaving()) {
+            return Default::default();
         }
+        let leaving = self.leaving().len();
+        let ends: Vec<usize> = (leaving..self.ids.len()).collect();
+        let (mut end, mut needed, mut chosen) = (self.ids.len(), Vec::new(), Vec::new());
+        // The last of the shortest run that is enough is needed. If it is large, it can make the
+        // smaller ones before it needless, so the search is repeated among those.
+        for _ in 0..SEARCHES {
+            let falls_short = |&end: &usize| !is_enough(&[&self.ids[..end], &needed].concat());
+            end = leaving + ends[..end - leaving].partition_point(falls_short);
+            if end == leaving {
+                break;
+            }
+            end -= 1;
+            needed.push(self.ids[end]);
+            chosen.push(self.candidates[end - leaving]);
+        }
+        chosen.extend(self.candidates[..end - leaving].iter().rev());
         (chosen.iter().map(|it| it.0).collect(), chosen.iter().map(|it| it.1).sum())
     }
 }
@@ -133,6 +143,13 @@ impl Admission {
             })
     }
 
+    /// Whether a request of a class above `class` has been sent and is not known to have started.
+    pub(super) fn has_unstarted_above(&self, backend: &Backend, class: usize) -> bool {
+        self.running_on(backend).any(|(_, request, run)| {
+            request.entry.class < class && !backend.pacer.is_started(run.in_flight)
+        })
+    }
+
     /// Whether, on any gateway, lower work could give way to one more waiter of this class.
     pub(super) fn can_displace(&self, pool: &Pool, class: usize) -> bool {
         let lower = || (class + 1..pool.roles.len()).filter(|&at| pool.roles[at].is_preemptible);
@@ -149,5 +166,25 @@ impl Admission {
             Some(*sum)
         });
         lower().next().is_some() && sums.any(|sum| sum > ahead)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn victims_are_found_in_few_trials_and_a_large_one_spares_the_small() {
+        let candidates = (0..1000).map(|slot| (Ticket { serial: 0, slot }, 1.0)).collect();
+        let (victims, trials) = (Victims { ids: (0..1000).collect(), candidates }, Cell::new(0));
+        let (chosen, _) = victims.fewest(|ids| {
+            trials.set(trials.get() + 1);
+            ids.len() >= 600
+        });
+        assert!(chosen.len() == 600 && trials.get() < 50);
+        let (chosen, _) = victims.fewest(|ids| ids.contains(&700) && ids.len() >= 2);
+        assert_eq!(chosen.iter().map(|ticket| ticket.slot).collect::<Vec<_>>(), [700, 0]);
     }
 }

@@ -168,6 +168,8 @@ impl Engine {
             due_error: self.first_tokens.error(),
             is_started: false,
             is_timing_valid: true,
+            is_queued: false,
+            stalled: 0.0,
             stream: None,
         });
         self.unstarted.push_back(id);

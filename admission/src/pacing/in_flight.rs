@@ -23,6 +23,10 @@ pub struct InFlight {
     /// False if it waited in the engine's queue, or the gateway stalled while it ran. Its total
     /// time then says nothing of the engine's speed.
     pub is_timing_valid: bool,
+    /// Whether the engine was seen to queue before this started.
+    pub is_queued: bool,
+    /// How long the gateway itself was held up while it awaited the start.
+    pub stalled: Seconds,
     pub stream: Option<Stream>,
 }
 
@@ -53,7 +57,7 @@ pub struct Totals {
 impl InFlight {
     /// Whether a first token at `now` would be too late to be ordinary.
     pub fn is_overdue(&self, now: Seconds) -> bool {
-        is_overdue(now - self.due_error - self.sent.time, self.due - self.sent.time)
+        is_overdue(now - self.stalled - self.due_error - self.sent.time, self.due - self.sent.time)
     }
 }
 

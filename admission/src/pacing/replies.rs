@@ -66,9 +66,10 @@ impl Pacer {
     }
 
     /// The gateway itself has stalled, so whatever it was timing would come out too long.
-    pub fn discard_timings(&mut self) {
+    pub fn discard_timings(&mut self, stalled: Seconds) {
         for (_, request) in &mut self.engine.in_flight {
             request.is_timing_valid = false;
+            request.stalled += if request.is_started { 0.0 } else { stalled };
             request.stream.iter_mut().for_each(|stream| stream.timed_from = None);
         }
     }
@@ -123,6 +124,7 @@ impl Pacer {
         for &id in &self.engine.unstarted {
             let request = &mut self.engine.in_flight[id];
             request.is_timing_valid &= !request.job.decodes();
+            request.is_queued |= request.job.decodes();
         }
     }
 

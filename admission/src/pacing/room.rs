@@ -1,6 +1,6 @@
 //! What the pacer tells preemption: the engine's limits, and what taking requests off would free.
 
-use super::in_flight::is_overdue;
+use super::in_flight::{InFlight, is_overdue};
 use super::job::{Job, Load};
 use super::tuning::TUNING;
 use super::{InFlightId, Pacer};
@@ -57,7 +57,7 @@ impl Pacer {
     /// nothing else to do.
     pub fn is_held_up(&self, id: InFlightId, late: Seconds) -> bool {
         let request = &self.engine.in_flight[id];
-        let took = self.engine.now() - request.sent.time - late;
+        let took = self.engine.now() - request.sent.time - request.stalled - late;
         !request.is_started
             && request.job.shows_start()
             && is_overdue(took, self.best_first_token_time(&request.job))
@@ -75,6 +75,45 @@ impl Pacer {
         let request = &self.engine.in_flight[id];
         let is_suspect = request.job.shows_start() || !self.has_metrics();
         let is_late = is_suspect && request.is_overdue(self.engine.now());
-        !request.is_started && (is_late || !request.is_timing_valid)
+        !request.is_started && (is_late || request.is_queued || self.is_reported_waiting(request))
+    }
+
+    /// Whether the metrics show it waiting with no prefill ahead of it: the engine has had a step
+    /// in which to start it, and has as many waiters as there are requests still to start.
+    fn is_reported_waiting(&self, request: &InFlight) -> bool {
+        let engine = &self.engine;
+        let grace = request.stalled + TUNING.metrics_lag + engine.first_steps(engine.load());
+        let unstarted = engine.load().sequences - engine.started().sequences;
+        self.has_metrics()
+            && self.reported_at > request.sent.time + grace
+            && self.last_report.waiting >= Some(unstarted)
+    }
+
+    pub fn is_started(&self, id: InFlightId) -> bool {
+        self.engine.in_flight[id].is_started
+    }
+
+    /// Whether it has been sent more than it was ever seen to run, and has shown no limit yet.
+    pub fn is_past_proven_slots(&self) -> bool {
+        self.slots.limit().is_none() && self.engine.load().sequences > self.slots.proven()
+    }
+
+    /// A request [is stuck](Self::is_stuck) behind no prefill. Takes what runs as the engine's
+    /// limit, if it has never run more. Cutting would otherwise end the queue before it is noticed.
+    pub fn note_stuck(&mut self) {
+        let running = self.engine.started().sequences;
+        let is_queue_seen = match self.has_metrics() {
+            true => self.last_report.waiting > Some(0.0),
+            false => self.engine.unstarted().all(|request| request.job.shows_start()),
+        };
+        let is_kv_full = self.last_report.kv_usage >= Some(TUNING.kv_nearly_full);
+        if is_queue_seen
+            && !is_kv_full
+            && self.is_past_proven_slots()
+            && running >= self.slots.proven()
+        {
+            self.slots.queued(self.engine.now(), running);
+            self.discard_queued_timings();
+        }
     }
 }

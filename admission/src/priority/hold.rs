@@ -14,6 +14,19 @@ fn aimed_step(pacer: &Pacer, objective: Option<Seconds>) -> Seconds {
     pacer.target_step(objective.unwrap_or(sensible.max(least * alone).min(most * alone)))
 }
 
+/// Whether a stream that starts now should gain clearly more than it loses when it is next cut.
+fn fits_in_gap(now: Seconds, backend: &Backend, request: &Request, job: &Job) -> bool {
+    let (pacer, [gain, margin]) = (&backend.pacer, POLICY.worthwhile_gap);
+    let load = pacer.load_without(&[]) + job.load();
+    let step = pacer.step_time_at(load);
+    // Its prefill holds up every sequence on the engine, while only one gains.
+    let cost = pacer.prefill_time(job) * load.sequences + step;
+    let guaranteed =
+        if request.legs.is_cut_often() { POLICY.guaranteed_tokens * step } else { 0.0 };
+    let gap = backend.occupancy.expected_gap_above(now, request.entry.class);
+    request.streamed && request.resumable && gap > (gain * cost).max(margin * guaranteed)
+}
+
 fn prefill_gate(wait: Seconds) -> Gate {
     if wait > 1e-6 { Gate::Closed(Bottleneck::Prefill, wait) } else { Gate::Open }
 }
@@ -56,10 +69,28 @@ impl Pool {
 
         let prefill = backend.pacer.prefill_wait(job);
         let behind = backend.pacer.backlog() - (self.roles[class].longest_stall - prefill).max(0.0);
-        let waiting_since = request.waiting_since().max(self.last_long_prefill);
-        let excess = if is_urgent { 0.0 } else { self.excess_stall(backend, class, job) };
-        let tolerated = waiting_since + excess / POLICY.stall_share;
+        let tolerated = if is_urgent { now } else { self.tolerated_at(backend, request, job) };
         prefill_gate(behind.max(paid(spare).max(tolerated) - now))
+    }
+
+    /// When the request will have waited long enough for higher classes to bear its stall.
+    fn tolerated_at(&self, backend: &Backend, request: &Request, job: &Job) -> Seconds {
+        let excess = self.excess_stall(backend, request.entry.class, job);
+        request.waiting_since().max(self.last_long_prefill) + excess / POLICY.stall_share
+    }
+
+    /// Whether every backend holds the request back for the length of its prompt. Its class may
+    /// then pass it. Once its time has come nothing passes, so the room that it needs can gather.
+    pub(crate) fn is_held_for_length(&self, now: Seconds, request: &Request) -> bool {
+        let class = request.entry.class;
+        self.roles[class].yields
+            && !request.is_urgent(now)
+            && self.eligible(request).all(|(id, backend)| {
+                let job = self.job(id, request);
+                now < self.tolerated_at(backend, request, &job)
+                    && !self.is_drained(now, id, class)
+                    && self.hold(now, id, request, &job) != Gate::Open
+            })
     }
 
     /// Notes that a leg starts on the backend. Returns the tokens for which it may not be cut.
@@ -117,13 +148,15 @@ impl Pool {
         }
         let running = occupancy.running_above(now, class).load;
         // `in_the_way` is the load that could be cut to make room.
-        let lacks = |Need { load, prefill }: Need, in_the_way: Load| {
+        let lacks = |Need { load, prefill }: Need, in_the_way: Load, may_probe: bool| {
             let extra = Load { sequences: 1.0, ..job.load() } + load - running - in_the_way;
             let total = backend.pacer.load_without(&[]) + extra;
             let exceeds = |slots: Option<f64>| slots.is_some_and(|slots| total.sequences > slots);
             // With nothing to leave free, the pacer alone judges, so that it can test its limits.
+            // Work that cannot be cut makes no such test: it would get the next slot and keep it.
+            let unguarded = if may_probe { running.sequences } else { 0.0 };
             if (load.sequences > 0.0 && exceeds(cap))
-                || (load.sequences > running.sequences && exceeds(backend.pacer.slot_limit()))
+                || (load.sequences > unguarded && exceeds(backend.pacer.slot_limit()))
             {
                 Some(Bottleneck::Slots)
             } else if load.tokens > running.tokens
@@ -135,8 +168,12 @@ impl Pool {
                 (load.sequences > running.sequences && is_slow).then_some(Bottleneck::StepTime)
             }
         };
-        let memory = occupancy.shortage_memory(now).max(request.legs.backoff());
-        lacks(occupancy.peak_above(now, class, memory), Load::default()).or_else(|| {
+        let memory =
+            match self.roles[class].is_preemptible && fits_in_gap(now, backend, request, job) {
+                true => 0.0,
+                false => occupancy.shortage_memory(now).max(request.legs.backoff()),
+            };
+        lacks(occupancy.peak_above(now, class, memory), Load::default(), true).or_else(|| {
             // An idle pool takes one, or a pool with a single slot would take none.
             let may_be_pinned = request.may_run_to_its_end() && self.running > 0;
             let peak = may_be_pinned.then(|| occupancy.peak_above(now, class, POLICY.long_memory));
@@ -145,7 +182,7 @@ impl Pool {
             let slowdown = (pacer.step_time() / pacer.step_time_at(peak.load)).max(1.0);
             let load = peak.load * (slowdown * POLICY.peak_margin);
             let load = Load { sequences: load.sequences.floor(), ..load };
-            lacks(Need { load, ..peak }, occupancy.resumable_from(class))
+            lacks(Need { load, ..peak }, occupancy.resumable_from(class), false)
         })
     }
 

@@ -109,9 +109,19 @@ struct ClassLoad {
     peers: PeerClass,
     /// The start and the peak of each interval within `long_memory` in which it was active.
     peaks: VecDeque<(Seconds, Need)>,
+    /// When its latest request came, and the usual time between two.
+    last_arrival: Option<Seconds>,
+    gap: Seconds,
 }
 
 impl ClassLoad {
+    fn note_arrival(&mut self, now: Seconds) {
+        if let Some(last) = self.last_arrival.replace(now) {
+            let gap = (now - last).min(POLICY.shortage_memory[1]);
+            self.gap += (gap - self.gap) * (gap / POLICY.gap_memory).min(1.0);
+        }
+    }
+
     fn running(&self, now: Seconds) -> Need {
         Need {
             load: self.own + load(self.peers.running),
@@ -172,6 +182,7 @@ impl Occupancy {
 
     pub fn add(&mut self, now: Seconds, class: usize, leg: Load, resumable: bool) {
         let class = self.class_mut(class);
+        class.note_arrival(now);
         class.own = class.own + leg;
         class.resumable = class.resumable + leg * f64::from(resumable);
         class.note_peak(now);
@@ -186,7 +197,11 @@ impl Occupancy {
 
     pub fn set_peers(&mut self, now: Seconds, class: usize, peers: PeerClass) {
         let class = self.class_mut(class);
+        let before = class.wanted(now).load.sequences;
         class.peers = peers;
+        if class.wanted(now).load.sequences > before {
+            class.note_arrival(now);
+        }
         class.note_peak(now);
     }
 
@@ -236,6 +251,13 @@ impl Occupancy {
     /// The most that they have had running or waiting `within` this time.
     pub fn peak_above(&self, now: Seconds, class: usize, within: Seconds) -> Need {
         self.above(class).map(|class| class.peak(now, within)).sum()
+    }
+
+    /// The time until their next request is expected. One that is late is taken to stay away for as
+    /// long again.
+    pub fn expected_gap_above(&self, now: Seconds, class: usize) -> Seconds {
+        let gaps = self.above(class).filter_map(|it| Some((it.last_arrival? + it.gap - now).abs()));
+        gaps.fold(f64::INFINITY, f64::min)
     }
 
     /// A higher class has found no room. Shortages within a second count as one.

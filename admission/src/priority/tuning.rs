@@ -26,6 +26,8 @@ pub struct Policy {
     pub answer_time: Seconds,
     /// The time in which Redis announces that a victim's slot is free.
     pub announcement_time: Seconds,
+    /// The time in which another gateway's cuts are heard of: two exchanges of summaries.
+    pub exchange_time: Seconds,
 
     // The victims.
     /// After this many cuts, each further leg runs for at least this many tokens.
@@ -52,6 +54,12 @@ pub struct Policy {
     /// Work that can be cut leaves free their peak of a recent time. Each shortage adds the first
     /// figure to that time, up to the second, and is forgotten with the third as time constant.
     pub shortage_memory: [Seconds; 3],
+    /// It takes that room all the same when their next request is expected no sooner than this many
+    /// times what starting it costs, and this many times its guaranteed tokens.
+    pub worthwhile_gap: [f64; 2],
+    /// A gap between their requests replaces the usual one in proportion to its length, and wholly
+    /// from this length. So the gaps within a burst count for little.
+    pub gap_memory: Seconds,
     /// Work that cannot be cut leaves free their peak of this time, about the life of a long reply.
     pub long_memory: Seconds,
     /// It leaves this many times that peak, since the next may be higher and it cannot give way.
@@ -90,6 +98,7 @@ pub const POLICY: Policy = Policy {
     review_interval: 0.1,
     answer_time: 0.25,
     announcement_time: 0.05,
+    exchange_time: 0.5,
     cuts_before_guarantee: 3,
     guaranteed_tokens: 32.0,
     owed_output: 3.0,
@@ -99,6 +108,8 @@ pub const POLICY: Policy = Policy {
     rate_steps: 50.0,
     active_for: 5.0,
     shortage_memory: [1.5, 12.0, 30.0],
+    worthwhile_gap: [4.0, 1.5],
+    gap_memory: 2.0,
     long_memory: 120.0,
     peak_margin: 1.5,
     longest_stall: (0.5, 0.4),

@@ -8,7 +8,8 @@
 //! ranking, so it blocks nobody and costs nothing to skip.
 //!
 //! Paused requests go before all others, the longest paused first. They take no part of the queue's
-//! bounds, since no more can be paused than once ran.
+//! bounds, since no more can be paused than once ran. The next part of a split request takes
+//! none either, but it waits for its tenant's turn.
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
@@ -21,20 +22,36 @@ use crate::request::QueueEntry;
 use crate::tickets::TicketSet;
 use crate::{KeyId, Seconds, Ticket};
 
+/// How many tenants, and waiters of each, are looked at for one that may pass a held request.
+const LOOKAHEAD: (usize, usize) = (32, 8);
+
 /// A waiter's place in its key's queue.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Turn {
     Paused(u64, Ticket),
+    NextPart(Ticket),
     New(Ticket),
 }
 
 impl Turn {
     fn of(ticket: Ticket, entry: &QueueEntry) -> Self {
-        entry.pause.map_or(Self::New(ticket), |pause| Self::Paused(pause, ticket))
+        match entry.pause {
+            Some(_) if entry.is_between_parts => Self::NextPart(ticket),
+            Some(pause) => Self::Paused(pause, ticket),
+            None => Self::New(ticket),
+        }
+    }
+
+    /// Its place among all tenants, given its own tenant's `counter`.
+    fn rank(self, counter: f64) -> (f64, u64) {
+        match self {
+            Self::Paused(pause, _) => (f64::NEG_INFINITY, pause),
+            Self::NextPart(ticket) | Self::New(ticket) => (counter, ticket.serial),
+        }
     }
 
     fn ticket(self) -> Ticket {
-        let (Self::Paused(_, ticket) | Self::New(ticket)) = self;
+        let (Self::Paused(_, ticket) | Self::NextPart(ticket) | Self::New(ticket)) = self;
         ticket
     }
 }
@@ -115,6 +132,20 @@ impl ClassQueue {
 
     pub fn next(&self) -> Option<Ticket> {
         self.flows[self.ready.first()?.1].heads.last().map(|head| head.ticket())
+    }
+
+    /// The first waiter that `may_pass` those before it, among a bounded number near the front.
+    pub fn next_where(&self, may_pass: impl Fn(Ticket) -> bool) -> Option<Ticket> {
+        let (tenants, each) = LOOKAHEAD;
+        let mut near = Vec::new();
+        for flow in self.ready.ids().take(tenants).map(|at| &self.flows[at]) {
+            let line = &flow.first_key_queue;
+            let behind = line.tickets.iter().skip(1).take(if line.open { each } else { 0 });
+            let turns = flow.heads.iter().rev().take(each).chain(behind);
+            near.extend(turns.map(|turn| (turn.rank(flow.counter), turn.ticket())));
+        }
+        near.sort_by(|(a, _), (b, _)| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
+        near.into_iter().map(|(_, ticket)| ticket).find(|&ticket| may_pass(ticket))
     }
 
     pub fn ready_work(&self) -> f64 {
@@ -292,11 +323,7 @@ impl ClassQueue {
         }
         let counted = if head.is_some() { flow.open_work } else { 0.0 };
         self.ready_work += counted - std::mem::replace(&mut flow.counted, counted);
-        let rank = |head: &Turn| match *head {
-            Turn::Paused(pause, _) => (f64::NEG_INFINITY, pause),
-            Turn::New(ticket) => (flow.counter, ticket.serial),
-        };
-        self.ready.set(at, head.map(rank));
+        self.ready.set(at, head.map(|head| head.rank(flow.counter)));
         let backlogged = self.ready.first().is_some();
         if !backlogged {
             // Resets the sums, which gather rounding errors.

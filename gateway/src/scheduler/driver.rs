@@ -159,7 +159,7 @@ impl Driver {
         self.with(|state, now| {
             let (key, pool) = (arrival.key, arrival.pool);
             let verdict = state.admission.arrive(now, arrival);
-            if matches!(verdict, Verdict::Wait(_)) && state.admission.wants_reports(pool) {
+            if !matches!(verdict, Verdict::Refuse(_)) && state.admission.wants_reports(pool) {
                 self.reports_wanted.notify_waiters();
             }
             (state.decision(verdict), state.admission.quota(now, key))
