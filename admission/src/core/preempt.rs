@@ -9,6 +9,7 @@ use crate::backend::Backend;
 use crate::pacing::InFlightId;
 use crate::pool::Pool;
 use crate::priority::POLICY;
+use crate::request::Request;
 use crate::{BackendId, Event, PoolId, Seconds, Ticket};
 
 impl Admission {
@@ -22,6 +23,19 @@ impl Admission {
         if request.run.as_mut().and_then(|run| run.revoked_at.take()).is_some() {
             self.dispatch(now, pool);
         }
+    }
+
+    /// Its backend has turned out unable to continue it. It can then be cut only before its first
+    /// token, and any further leg leaves room as such work must.
+    pub fn cannot_continue(&mut self, now: Seconds, ticket: Ticket) {
+        let Some(&Request { run: Some(run), pool, entry, resumable, .. }) = self.request(ticket)
+        else {
+            return;
+        };
+        let occupancy = &mut self.pools[pool].backends[run.backend].occupancy;
+        occupancy.remove(now, entry.class, run.job.load(), resumable);
+        occupancy.add(now, entry.class, run.job.load(), false);
+        self.requests[ticket.slot].resumable = false;
     }
 
     /// Cuts what it takes for this waiter to start soon, on the backend where that costs least.

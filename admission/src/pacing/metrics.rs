@@ -39,6 +39,9 @@ impl Pacer {
         if self.is_trained() || !self.is_slow_to_start || self.objective(&[]).is_infinite() {
             self.slots.prove(running.min(self.engine.started().sequences));
         }
+        if waiting > 0.0 && waiting >= load - self.engine.started().sequences {
+            self.all_waiting_at = now;
+        }
         if self.is_queueing(waiting) {
             self.discard_queued_timings();
             if report.kv_usage.is_none_or(|usage| usage < TUNING.kv_nearly_full) {

@@ -54,6 +54,8 @@ pub(crate) struct Pacer {
     /// Output tokens per token counted in a stream. It is over 1 if chunks carry several.
     tokens_per_count: Average<16>,
     last_report: EngineReport,
+    /// When the metrics last showed as many waiters as there were requests still to start.
+    all_waiting_at: Seconds,
     /// Whether the metrics have ever shown a long wait for a start.
     is_slow_to_start: bool,
     /// When the metrics last changed, and when a request was last sent.

@@ -78,15 +78,15 @@ impl Pacer {
         !request.is_started && (is_late || request.is_queued || self.is_reported_waiting(request))
     }
 
-    /// Whether the metrics show it waiting with no prefill ahead of it: the engine has had a step
-    /// in which to start it, and has as many waiters as there are requests still to start.
+    /// Whether the metrics have shown it waiting with no prefill under way, after the engine has had
+    /// a step in which to start it.
     fn is_reported_waiting(&self, request: &InFlight) -> bool {
-        let engine = &self.engine;
-        let grace = request.stalled + TUNING.metrics_lag + engine.first_steps(engine.load());
-        let unstarted = engine.load().sequences - engine.started().sequences;
-        self.has_metrics()
-            && self.reported_at > request.sent.time + grace
-            && self.last_report.waiting >= Some(unstarted)
+        let grace = TUNING.metrics_lag + self.engine.first_steps(self.engine.load());
+        self.all_waiting_at > request.sent.time + request.stalled + grace
+    }
+
+    pub fn has_unstarted(&self) -> bool {
+        !self.engine.unstarted.is_empty()
     }
 
     pub fn is_started(&self, id: InFlightId) -> bool {

@@ -168,12 +168,14 @@ impl Pool {
                 (load.sequences > running.sequences && is_slow).then_some(Bottleneck::StepTime)
             }
         };
+        // A test beside a request that has yet to start would be cut for it at once.
+        let may_probe = !backend.pacer.has_unstarted();
         let memory =
             match self.roles[class].is_preemptible && fits_in_gap(now, backend, request, job) {
                 true => 0.0,
                 false => occupancy.shortage_memory(now).max(request.legs.backoff()),
             };
-        lacks(occupancy.peak_above(now, class, memory), Load::default(), true).or_else(|| {
+        lacks(occupancy.peak_above(now, class, memory), Load::default(), may_probe).or_else(|| {
             // An idle pool takes one, or a pool with a single slot would take none.
             let may_be_pinned = request.may_run_to_its_end() && self.running > 0;
             let peak = may_be_pinned.then(|| occupancy.peak_above(now, class, POLICY.long_memory));

@@ -174,6 +174,19 @@ fn work_that_cannot_be_cut_leaves_free_what_a_higher_class_lately_needed() {
 }
 
 #[test]
+fn a_request_that_turns_out_uncuttable_leaves_room_when_it_starts_again() {
+    let mut rig = Rig::new(&slots(2));
+    rig.streaming(Ask { resumable: false, ..JOB }, 1);
+    let job = rig.run(JOB);
+    rig.admission.cannot_continue(rig.now, job);
+    let chat = rig.wait(CHAT);
+    rig.pause(job, 0);
+    rig.finish(chat, CHAT.served());
+    rig.pass(30.0);
+    assert_eq!(rig.started(), [chat]);
+}
+
+#[test]
 fn a_failed_leg_moves_to_another_backend_and_a_cut_one_returns_to_its_cache() {
     let mut rig =
         Rig::new(&pool("backends: ['http://a', 'http://b'], max_concurrency_per_backend: 8"));
@@ -236,6 +249,7 @@ fn a_chat_in_the_engines_queue_cuts_before_it_is_overdue_and_the_next_cuts_at_on
     rig.ask(label);
     rig.pass(0.001);
     assert_eq!(rig.events(), [Event::Revoke(short)]);
+    rig.pause(short, 20);
 }
 
 #[test]

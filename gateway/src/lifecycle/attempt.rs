@@ -135,6 +135,9 @@ async fn send(
         Ok((body, connection))
     };
     let (body, connection) = unless_interrupted(permit, prepare).await?;
+    if request.is_resumable && !answer.is_preemptible {
+        permit.cannot_continue();
+    }
     permit.settle_as(Ending::Interrupted(None));
     let post = backend.post(connection, request.kind.route.path, &request.headers, &body);
     let explain = |failure| match failure {

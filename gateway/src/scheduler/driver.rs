@@ -180,6 +180,10 @@ impl Driver {
         self.with(|state, now| state.admission.pin(now, ticket));
     }
 
+    pub fn cannot_continue(&self, ticket: Ticket) {
+        self.with(|state, now| state.admission.cannot_continue(now, ticket));
+    }
+
     pub fn resume(&self, ticket: Ticket, why: Interruption, kept: u64) -> Decision {
         self.with(|state, now| {
             let verdict = state.admission.resume(now, ticket, why, kept);

@@ -154,6 +154,11 @@ impl<'a> Permit<'a> {
         }
     }
 
+    /// Its backend has turned out unable to continue a reply.
+    pub fn cannot_continue(&self) {
+        self.ticket.inspect(|&ticket| self.driver.cannot_continue(ticket));
+    }
+
     /// The backend said that it is overloaded.
     pub fn overloaded(&self) {
         self.ticket.inspect(|&ticket| self.driver.overloaded(ticket));
