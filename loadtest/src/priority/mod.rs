@@ -196,7 +196,7 @@ pub fn report(results: &[Comparison]) -> String {
             percent(run.attainment),
             format!("{:.3}", run.throughput),
             format!("{capped:.3} at {cap}"),
-            format!("{:.2}", result.gain()),
+            format!("{:.3}", result.gain()),
             format!("{:.2}, {}", run.preemptions / run.completed.max(1.0), run.most_preemptions),
             percent(run.recomputed),
             run.lost.to_string(),
@@ -205,5 +205,5 @@ pub fn report(results: &[Comparison]) -> String {
     let rows: Vec<_> = std::iter::once(header.map(str::to_owned).to_vec()).chain(rows).collect();
     let gains = sorted(results.iter().map(Comparison::gain));
     let median = gains[(gains.len() - 1) / 2].midpoint(gains[gains.len() / 2]);
-    format!("{}\n\nThe median ratio is {median:.2}.", table(&rows))
+    format!("{}\n\nThe median ratio is {median:.3}.", table(&rows))
 }
