@@ -72,3 +72,25 @@ fn from_flags(args: &Args) -> anyhow::Result<Config> {
     }
     Ok(config)
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args as _, FromArgMatches};
+
+    use super::*;
+
+    /// Each class's queue timeout, in seconds.
+    fn timeouts(flags: &str) -> Vec<f64> {
+        let words = "serve --backend http://engine".split(' ').chain(flags.split_whitespace());
+        let matches = Args::augment_args(clap::Command::new("serve")).get_matches_from(words);
+        let config = from_flags(&Args::from_arg_matches(&matches).unwrap()).unwrap();
+        config.classes.iter().map(|class| class.queue_timeout.seconds()).collect()
+    }
+
+    #[test]
+    fn requests_wait_as_long_as_an_sdk_does_unless_a_flag_says_otherwise() {
+        assert_eq!(timeouts(""), [600.0; 3]);
+        assert_eq!(timeouts("--ttft 3s"), [2.0, 10.0, 120.0]);
+        assert_eq!(timeouts("--ttft 3s --queue-timeout 5s"), [5.0; 3]);
+    }
+}

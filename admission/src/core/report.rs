@@ -79,7 +79,12 @@ impl Admission {
                 name: backend.name.clone(),
                 health: backend.health,
                 in_flight: backend.running.len() as u64,
-                concurrency_limit: pool.settings.cap.map(f64::from).or(learned),
+                concurrency_limit: pool
+                    .settings
+                    .cap
+                    .map(f64::from)
+                    .or(learned)
+                    .or(backend.pacer.slot_limit()),
                 capacity: pool
                     .capacity_of(backend, &typical)
                     .filter(|_| backend.pacer.is_settled()),

@@ -82,7 +82,7 @@ impl Pacer {
         let one = Job { output: job.output / job.sequences, sequences: 1.0, ..*job };
         let loads = Loads { own, before, after: before + one.load() };
 
-        let slots = self.check_slots(loads);
+        let slots = self.check_slots(job, loads);
         if slots.wait().is_infinite() {
             return slots;
         } else if !self.fits_kv_cache(job, loads) {
@@ -106,7 +106,7 @@ impl Pacer {
             && self.step_time() > job.inter_token
     }
 
-    fn check_slots(&self, Loads { own, before, after }: Loads) -> Gate {
+    fn check_slots(&self, job: &Job, Loads { own, before, after }: Loads) -> Gate {
         let mut most = self.slots.allowed(self.engine.now()) * self.pipelining();
         if self.is_probe(&self.slots) {
             most = most.max(after.sequences);
@@ -116,7 +116,10 @@ impl Pacer {
             Some(_) if after.sequences > most || !self.engine.peers.allow(own.sequences, most) => {
                 Gate::full(Bottleneck::Slots)
             }
-            None if after.sequences > most => Gate::Closed(Bottleneck::Unproven, self.proof_wait()),
+            // One that only prefills never shows as running. The prefill backlog bounds those.
+            None if after.sequences > most && job.decodes() => {
+                Gate::Closed(Bottleneck::Unproven, self.proof_wait())
+            }
             _ => Gate::Open,
         }
     }

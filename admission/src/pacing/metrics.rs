@@ -19,9 +19,10 @@ pub struct EngineReport {
 impl Pacer {
     pub fn report(&mut self, report: EngineReport) {
         let (now, load) = (self.engine.now(), self.engine.load().sequences);
-        let is_frozen = report == std::mem::replace(&mut self.last_report, report) && load > 0.0;
+        self.is_report_stale =
+            report == std::mem::replace(&mut self.last_report, report) && load > 0.0;
         self.kv_tokens = self.kv_tokens.or(report.kv_tokens);
-        let Some(waiting) = report.waiting.filter(|_| !is_frozen) else { return };
+        let Some(waiting) = report.waiting.filter(|_| !self.is_report_stale) else { return };
         self.reported_at = now;
         let running = report.running.unwrap_or((load - waiting).max(0.0));
         // The page may cover other clients too, or only one of the engines behind the URL. Then

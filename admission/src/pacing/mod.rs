@@ -56,6 +56,8 @@ pub(crate) struct Pacer {
     last_report: EngineReport,
     /// When the metrics last showed as many waiters as there were requests still to start.
     all_waiting_at: Seconds,
+    /// Whether that report only repeated the one before, although requests were in flight.
+    is_report_stale: bool,
     /// Whether the metrics have ever shown a long wait for a start.
     is_slow_to_start: bool,
     /// When the metrics last changed, and when a request was last sent.
@@ -81,7 +83,7 @@ impl Pacer {
         self.budget.credit = if target.is_finite() { credit.min(savings) } else { credit.max(0.0) };
         self.engine.advance(now);
 
-        if !self.has_metrics() {
+        if !self.has_metrics() || self.is_report_stale {
             self.check_overdue();
         }
         let is_queueing = self.has_metrics() && self.last_report.waiting > Some(0.0);

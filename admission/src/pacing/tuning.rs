@@ -119,7 +119,7 @@ pub const TUNING: Tuning = Tuning {
     metrics_lag: 0.05,
     slow_start: 0.7,
     metrics_life: 1.5,
-    first_sequences: 4.0,
+    first_sequences: 2.0,
     proof_wait: [0.6, 0.05],
     probe_interval: [0.5, 60.0],
     probe_size: 0.05,
