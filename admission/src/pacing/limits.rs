@@ -10,7 +10,7 @@ impl Pacer {
     /// request is already on its way, which takes the delay and about two steps.
     pub(super) fn pipelining(&self) -> f64 {
         let on_the_way = 2.0 + self.engine.first_tokens.delay() / self.step_time();
-        1.0 + on_the_way / self.reply_steps.or(f64::INFINITY)
+        1.0 + on_the_way / self.served_steps.or(f64::INFINITY)
     }
 
     /// Whether the next request may pass a limit that is due for a test. Without metrics, only a

@@ -47,8 +47,9 @@ pub(crate) struct Pacer {
     kv_tokens: Option<f64>,
     /// The inter-token objective of each class's decoding requests, with how many are in flight.
     objectives: Vec<(Seconds, u32)>,
-    /// The expected steps of recent requests.
+    /// The steps of recent replies: as expected when they were sent, and as served.
     reply_steps: Average<64>,
+    served_steps: Average<64>,
     /// The part of streams that show nothing when their first token is due.
     silent_rate: Average<64>,
     /// Output tokens per token counted in a stream. It is over 1 if chunks carry several.

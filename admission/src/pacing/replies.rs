@@ -38,6 +38,7 @@ impl Pacer {
         self.started(id);
         let (now, request) = (self.engine.now(), self.engine.in_flight[id]);
         let steps = (output / request.job.sequences).max(1.0);
+        self.served_steps.add(steps);
         let began = match request.stream.filter(|stream| stream.is_live) {
             Some(stream) => {
                 // One that began late may have hidden its reasoning, and shown only the rest.
