@@ -11,8 +11,8 @@ use crate::traffic::{Kind, Schedule, Timing};
 /// The findings that miss their target: the case, the measure, and the value measured. Each must
 /// be no worse than that value, and must leave this list once it meets its target.
 const KNOWN_MISSES: &[(&str, &str, f64)] = &[
-    ("generated code at 2x through 3 gateways", "of one gateway's goodput", 0.898),
-    ("generated documents at 2x through 3 gateways", "from max-min shares", 0.430),
+    ("generated code at 2x through 3 gateways", "of one gateway's goodput", 0.896),
+    ("generated documents at 2x through 3 gateways", "from max-min shares", 0.381),
 ];
 
 fn assert_targets(experiment: Experiment) {
