@@ -103,7 +103,9 @@ async fn measure(proxy: &Proxy, workload: &Workload) -> f64 {
 
 pub async fn per_request() {
     let backend = stub::start().await;
-    let proxies = [Proxy::anteroom(&backend, json!({})).await, Proxy::nginx(&backend).await];
+    // A busy host makes the backend look slow. That must delay requests, not refuse them.
+    let patient = json!({"classes": [{"name": "standard", "queue_timeout": "10m"}]});
+    let proxies = [Proxy::anteroom(&backend, patient).await, Proxy::nginx(&backend).await];
     proxies.iter().for_each(|proxy| pin(proxy.process.id(), "0"));
     pin(std::process::id(), "1");
     let mut rows = Vec::new();
