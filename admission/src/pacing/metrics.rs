@@ -79,12 +79,13 @@ impl Pacer {
     }
 
     /// Measures the KV cache in the tokens that we count. Shared prefixes make that more than its
-    /// stated size, and other clients less.
+    /// stated size, and other clients less. Whoever holds the rest, what is free can be ours.
     fn measure_kv(&mut self, usage: f64, running_part: f64) {
         let tokens = self.engine.started().tokens * running_part;
         let believed_usage = self.kv_tokens.map_or(0.0, |size| tokens / size);
         if usage.max(believed_usage) > TUNING.kv_measurable && usage > 0.0 && tokens > 0.0 {
-            let measured = tokens / usage;
+            let free = self.last_report.kv_tokens.map_or(0.0, |stated| stated * (1.0 - usage));
+            let measured = (tokens / usage).max(tokens + free);
             self.kv_tokens = Some(self.kv_tokens.map_or(measured, |old| old.midpoint(measured)));
         }
     }

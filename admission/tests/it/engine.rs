@@ -184,7 +184,7 @@ tenants: [{{name: a, keys: [{{name: k, KEY}}]}}, {{name: b, keys: [{{name: k, KE
         }
     }
 
-    fn report(&mut self, report: EngineReport) {
+    pub fn report(&mut self, report: EngineReport) {
         let (pool, backend) = (self.rig.ids.pools[0], self.rig.backends[0][0]);
         self.rig.admission.report(self.rig.now, pool, backend, report);
     }

@@ -207,6 +207,24 @@ fn a_request_waits_for_room_in_the_kv_cache() {
 }
 
 #[test]
+fn the_kv_cache_that_other_clients_leave_free_can_be_used() {
+    let mut bench = Bench::new(Speed { has_metrics: false, ..GPU }, "", PATIENT);
+    bench.ask(CHAT);
+    for scrape in 0..20 {
+        bench.run_for(0.1);
+        bench.report(EngineReport {
+            running: Some(20.0),
+            waiting: Some(0.0),
+            kv_usage: Some(0.5),
+            kv_tokens: Some(100_000.0),
+            activity: scrape.into(),
+        });
+    }
+    let started = [0; 2].map(|_| bench.ask(Ask { prompt: 30_000, ..CHAT }));
+    assert_eq!((started, bottleneck(&bench)), ([true, false], Some(Bottleneck::KvCache)));
+}
+
+#[test]
 fn a_class_is_paced_to_its_own_objective_and_keeps_the_rest_of_the_pool_s() {
     let classes = "{name: standard, queue_timeout: 2s},
         {name: loose, queue_timeout: 2s, objectives: {inter_token: 200ms}}";
