@@ -275,7 +275,12 @@ impl Pool {
             let gate = match backend.gate(now, cap, &job, &[]) {
                 _ if forced => Gate::Open,
                 // Unproven room is no reason to refuse, so it may take only half of a request's time.
-                Gate::Closed(Bottleneck::Unproven, _) if now >= halftime => Gate::Open,
+                // An engine that already has waiters would only make it wait there.
+                Gate::Closed(Bottleneck::Unproven, _)
+                    if now >= halftime && !backend.pacer.reports_waiters() =>
+                {
+                    Gate::Open
+                }
                 gate => gate,
             };
             let hold = if forced { Gate::Open } else { self.hold(now, id, request, &job) };

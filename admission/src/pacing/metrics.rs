@@ -57,8 +57,13 @@ impl Pacer {
         is_recent && self.last_report.waiting.is_some()
     }
 
+    pub fn reports_waiters(&self) -> bool {
+        self.has_metrics() && self.last_report.waiting > Some(0.0)
+    }
+
     /// Whether more are `waiting` than do so as a matter of course: our requests whose prefill is
-    /// not yet due, and a few of the other gateways'.
+    /// not yet due, and a few of the other gateways'. Only a late request of our own shows a limit:
+    /// anyone else's may be waiting for its prefill.
     fn is_queueing(&self, waiting: f64) -> bool {
         let engine = &self.engine;
         let not_due = engine.unstarted().filter(|request| request.due > engine.now()).count();
@@ -66,7 +71,7 @@ impl Pacer {
         let is_late = |it: &InFlight| {
             it.job.decodes() && engine.now() > it.due + it.due_error + TUNING.metrics_lag
         };
-        let is_ours_late = engine.unstarted().next().is_none_or(is_late);
+        let is_ours_late = engine.unstarted().next().is_some_and(is_late);
         waiting > not_due as f64 + peers && is_ours_late
     }
 

@@ -87,8 +87,7 @@ impl Pacer {
         if !self.has_metrics() || self.is_report_stale {
             self.check_overdue();
         }
-        let is_queueing = self.has_metrics() && self.last_report.waiting > Some(0.0);
-        if now > self.last_sent + self.proof_wait() && !is_queueing {
+        if now > self.last_sent + self.proof_wait() && !self.reports_waiters() {
             self.slots.assume(self.engine.load().sequences);
         }
     }

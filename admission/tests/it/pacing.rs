@@ -75,6 +75,19 @@ fn a_flood_waits_in_the_gateway_and_not_in_the_engine() {
 }
 
 #[test]
+fn waiters_at_half_their_time_do_not_flood_a_cold_engine_that_already_queues() {
+    let speed = Speed { slots: 2, step: 0.05, prefill: 2e-3, ..GPU };
+    let mut bench = Bench::new(speed, "objectives: {ttft: 2500ms}", PATIENT);
+    let queues = (0..100).map(|_| {
+        bench.ask(Ask { output: 20, ..CHAT });
+        bench.run_for(0.05);
+        bench.engine_queue()
+    });
+    let longest = queues.max().unwrap();
+    assert!(longest <= 4, "{longest}");
+}
+
+#[test]
 fn a_burst_that_the_engine_can_run_in_time_loses_nothing() {
     for speed in
         [GPU, Speed { prefill: 7e-5, ..GPU }].into_iter().flat_map(with_and_without_metrics)
