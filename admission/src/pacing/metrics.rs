@@ -66,10 +66,14 @@ impl Pacer {
     /// anyone else's may be waiting for its prefill.
     fn is_queueing(&self, waiting: f64) -> bool {
         let engine = &self.engine;
-        let not_due = engine.unstarted().filter(|request| request.due > engine.now()).count();
+        // Predictions learn from streams' waits, so by themselves they come to excuse a queue.
+        let is_seen_waiting = |it: &InFlight| it.job.streamed && self.is_reported_waiting(it);
+        let is_due = |it: &InFlight| it.due <= engine.now() || is_seen_waiting(it);
+        let not_due = engine.unstarted().filter(|request| !is_due(request)).count();
         let peers = (engine.load().sequences - engine.own_load().sequences).max(0.0).sqrt();
         let is_late = |it: &InFlight| {
-            it.job.decodes() && engine.now() > it.due + it.due_error + TUNING.metrics_lag
+            let is_past_due = engine.now() > it.due + it.due_error + TUNING.metrics_lag;
+            it.job.decodes() && (is_past_due || is_seen_waiting(it))
         };
         let is_ours_late = engine.unstarted().next().is_some_and(is_late);
         waiting > not_due as f64 + peers && is_ours_late

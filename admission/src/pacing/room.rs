@@ -80,7 +80,7 @@ impl Pacer {
 
     /// Whether the metrics have shown it waiting with no prefill under way, after the engine has had
     /// a step in which to start it.
-    fn is_reported_waiting(&self, request: &InFlight) -> bool {
+    pub(super) fn is_reported_waiting(&self, request: &InFlight) -> bool {
         let grace = TUNING.metrics_lag + self.engine.first_steps(self.engine.load());
         self.all_waiting_at > request.sent.time + request.stalled + grace
     }
