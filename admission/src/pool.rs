@@ -275,9 +275,9 @@ impl Pool {
             let gate = match backend.gate(now, cap, &job, &[]) {
                 _ if forced => Gate::Open,
                 // Unproven room is no reason to refuse, so it may take only half of a request's time.
-                // An engine that already has waiters would only make it wait there.
+                // An engine that already has waiters would only make a stream wait there.
                 Gate::Closed(Bottleneck::Unproven, _)
-                    if now >= halftime && !backend.pacer.reports_waiters() =>
+                    if now >= halftime && !(job.streamed && backend.pacer.reports_waiters()) =>
                 {
                     Gate::Open
                 }

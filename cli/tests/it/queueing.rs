@@ -76,15 +76,16 @@ async fn frozen_engine_metrics_do_not_open_the_gate() {
     let patch =
         json!({"pools": {"max_concurrency_per_backend": null}, "tenants": {"class": "batch"}});
     let gateway = Gateway::start(&config(&backend.url, patch)).await;
-    let _flood: Vec<_> = (0..200).map(|_| gateway.ask("a", &streamed())).collect();
-    gateway.reaches("active_requests", &[], 200.0).await;
-    // Like vLLM, the backend opens every stream at once, but it runs only four.
-    let mut streams = Vec::new();
+    // Like vLLM, the backend opens every stream at once, but it runs only four. The flood comes
+    // in parts, so that sending it does not hold up this backend, which shares the test's thread.
+    let (mut flood, mut streams) = (Vec::new(), Vec::new());
     for _ in 0..100 {
+        flood.extend((flood.len()..200).take(10).map(|_| gateway.ask("a", &streamed())));
         streams.extend(backend.pending().into_iter().map(Call::stream));
         join_all(streams.iter().take(4).map(|stream| stream.send(TOKEN))).await;
         pause(20).await;
     }
+    gateway.reaches("active_requests", &[], 200.0).await;
     assert!((4..=12).contains(&streams.len()), "{}", streams.len());
     assert!(gateway.waiting().await >= 188.0);
 }
