@@ -76,9 +76,14 @@ async fn frozen_engine_metrics_do_not_open_the_gate() {
     let patch =
         json!({"pools": {"max_concurrency_per_backend": null}, "tenants": {"class": "batch"}});
     let gateway = Gateway::start(&config(&backend.url, patch)).await;
-    // Like vLLM, the backend opens every stream at once, but it runs only four. The flood comes
-    // in parts, so that sending it does not hold up this backend, which shares the test's thread.
+    // Like vLLM, the backend opens every stream at once, but it runs only four. Those come one
+    // by one, since requests that are sent together can reach it in any order.
     let (mut flood, mut streams) = (Vec::new(), Vec::new());
+    for number in 0..4 {
+        flood.push(gateway.ask("a", &streamed()));
+        streams.push(backend.next().await.stream());
+        streams[number].send(TOKEN).await;
+    }
     for _ in 0..100 {
         flood.extend((flood.len()..200).take(10).map(|_| gateway.ask("a", &streamed())));
         streams.extend(backend.pending().into_iter().map(Call::stream));
