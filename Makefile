@@ -15,8 +15,8 @@ test: build-tools
 	cargo test --locked --workspace -- --test-threads 6
 
 e2e: build-tools
-	@scripts/need python3=python3-venv redis-cli=redis-tools chromium chromedriver=chromium-driver
-	@scripts/rig python llama model valkey kubernetes helm prometheus
+	@scripts/need python3=python3-venv npm redis-cli=redis-tools chromium chromedriver=chromium-driver
+	@scripts/rig python js-clients llama model valkey kubernetes helm prometheus
 	.rigs/prometheus/bin/promtool test rules deploy/alerts.test.yaml
 	cargo test --locked --workspace --test it -- --ignored --test-threads 1
 	.rigs/python/bin/pytest e2e

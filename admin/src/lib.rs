@@ -1,5 +1,7 @@
-//! What the gateway's and the controller's admin ports share: the token's guard and the dashboard.
+//! What the gateway's and the controller's operators see in common: the admin token's guard, the dashboard,
+//! and log output.
 
+mod output;
 mod page;
 
 use std::sync::Arc;
@@ -10,9 +12,12 @@ use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{Next, from_fn};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{MethodRouter, get};
 
+pub use self::output::{Output, STDERR};
 pub use self::page::Page;
+
+const METRICS: &str = "/metrics";
 
 /// The token in an `Authorization` header.
 pub fn bearer(authorization: &[u8]) -> Option<&[u8]> {
@@ -25,6 +30,8 @@ pub fn bearer(authorization: &[u8]) -> Option<&[u8]> {
 pub struct Guard {
     pub token: Arc<dyn Fn() -> Option<Digest> + Send + Sync>,
     pub is_loopback: bool,
+    /// Whether the operator has opened `/metrics` to anyone.
+    pub has_public_metrics: Arc<dyn Fn() -> bool + Send + Sync>,
     /// The flag or field that sets a token, named in the error message.
     pub setting: &'static str,
 }
@@ -40,15 +47,18 @@ impl Guard {
         }
     }
 
-    /// Guards the routes of `data`, and adds the dashboard that shows them and `/healthz`.
+    /// Guards the routes of `data` and, off loopback, `metrics`. Adds the dashboard and `/healthz`.
     pub fn around<S: Clone + Send + Sync + 'static>(
         self,
         data: Router<S>,
+        metrics: MethodRouter<S>,
         page: Page,
     ) -> Router<S> {
         let (own, document) = (self.clone(), page.document());
         let check = move |request: Request, next: Next| {
-            let rejection = own.rejection(request.headers());
+            let is_open =
+                request.uri().path() == METRICS && (own.is_loopback || (own.has_public_metrics)());
+            let rejection = own.rejection(request.headers()).filter(|_| !is_open);
             async move {
                 match rejection {
                     Some(message) => unauthorized(message),
@@ -62,7 +72,8 @@ impl Guard {
             Some(_) => unauthorized(document),
             None => document.into_response(),
         };
-        data.route_layer(from_fn(check))
+        data.route(METRICS, metrics)
+            .route_layer(from_fn(check))
             .route("/", get(dashboard))
             .route("/healthz", get(async || "ok\n"))
     }

@@ -1,14 +1,17 @@
 //! One model server: whether it may be used, and whether it can take a request now.
 
+use std::hash::BuildHasher;
 use std::ops::Range;
 
+use foldhash::{HashSet, fast::FixedState};
 use serde::{Deserialize, Serialize};
 
 use crate::pacing::{Bottleneck, Gate, InFlightId, Job, Pacer, PeerLoad};
 use crate::prefix::PrefixIndex;
 use crate::priority::Occupancy;
+use crate::request::Request;
 use crate::tickets::TicketSet;
-use crate::{Prefix, Seconds};
+use crate::{BackendId, Prefix, Seconds};
 
 /// The prefix cache assumed for an engine that does not state its size: what an 80 GB GPU has left
 /// beside a mid-sized model. A wrong guess does little harm, because the cost of a cached token is
@@ -28,10 +31,22 @@ pub enum Health {
     Down,
 }
 
+/// A hash of a model's name.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct ModelId(u64);
+
+impl ModelId {
+    pub fn of(name: &str) -> Self {
+        Self(FixedState::default().hash_one(name))
+    }
+}
+
 #[derive(Default)]
 pub struct Backend {
     pub(crate) name: String,
     pub(crate) health: Health,
+    /// `None` if it may have any.
+    pub(crate) models: Option<HashSet<ModelId>>,
     pub(crate) running: TicketSet,
     pub(crate) pacer: Pacer,
     pub(crate) prefixes: PrefixIndex,
@@ -49,6 +64,13 @@ impl Backend {
         let mut backend = Self { name: name.to_owned(), easing_in, ..Self::default() };
         backend.pacer.set_peers(peers);
         backend
+    }
+
+    /// Whether this backend, whose id is `id`, has the model and the state that the request needs.
+    pub(crate) fn can_serve(&self, id: BackendId, request: &Request) -> bool {
+        let models = self.models.as_ref().zip(request.model);
+        models.is_none_or(|(models, model)| models.contains(&model))
+            && request.reach.only.is_none_or(|only| only == id)
     }
 
     /// The prompt's tokens that this backend probably has in its prefix cache.

@@ -44,7 +44,7 @@ pub use priority::PeerClass;
 pub use refusal::{Reason, Refusal};
 pub use registry::{BackendId, KeyId, PoolId};
 pub use request::{
-    Arrival, DryRun, Ending, Event, Grant, Interruption, Payment, Settlement, Ticket, Usage,
+    Arrival, DryRun, Ending, Event, Grant, Interruption, Payment, Reach, Settlement, Ticket, Usage,
     Verdict,
 };
 pub use signals::{BackendSignals, ClassSignals, PoolSignals, Signals, Totals};

@@ -34,6 +34,14 @@ pub struct Pool {
     pub(crate) running: u64,
     /// Requests that are between two legs and not in the queue.
     pub(crate) parked: u64,
+    /// The part of those that is light requests.
+    pub(crate) light: usize,
+    /// Whether its backends differ in their models.
+    pub(crate) is_mixed: bool,
+    /// Waiters with a [`Reach`](crate::Reach) of their own.
+    pub(crate) narrow_waiters: u64,
+    /// Since when it has refused requests for want of a backend, and started none.
+    pub(crate) unserved_since: Option<Seconds>,
     /// The backend that higher classes are kept off, so that a long prefill can start on it.
     pub(crate) set_aside: Option<BackendId>,
     /// When a long prefill last started.
@@ -184,13 +192,40 @@ impl Pool {
         self.queue.next().and(self.bottleneck)
     }
 
-    /// The usable backends, less the one that has just failed this request if there is another.
-    pub(crate) fn eligible(
-        &self,
-        request: &Request,
-    ) -> impl Iterator<Item = (BackendId, &Backend)> {
-        let failed = request.legs.failed_on.filter(|_| self.usable().nth(1).is_some());
-        self.usable().filter(move |&(id, _)| Some(id) != failed)
+    /// The healthiest of the backends that can serve the request, less those that have been failing it if
+    /// there is another.
+    pub(crate) fn eligible<'a>(
+        &'a self,
+        request: &'a Request,
+    ) -> impl Iterator<Item = (BackendId, &'a Backend)> {
+        let able =
+            || self.backends.listed().filter(|(id, backend)| backend.can_serve(*id, request));
+        let rank = |&(id, backend): &(BackendId, &Backend)| {
+            (
+                backend.health,
+                request.legs.failed_on == Some(id) || request.reach.avoided.contains(&id),
+            )
+        };
+        let best = able().map(|backend| rank(&backend)).min();
+        let best = best.filter(|best| best.0 != Health::Down && self.settings.cap != Some(0));
+        able().filter(move |backend| Some(rank(backend)) == best)
+    }
+
+    /// Whether a waiter may be held up by backends that others do not need.
+    pub(crate) fn is_divided(&self) -> bool {
+        self.is_mixed || self.narrow_waiters > 0
+    }
+
+    /// Whether it has backends, and none that could serve the request even when healthy.
+    pub(crate) fn lacks_backend_for(&self, request: &Request) -> bool {
+        !self.is_cold() && !self.backends.listed().any(|(id, it)| it.can_serve(id, request))
+    }
+
+    /// Call when its backends or their models have changed.
+    pub(crate) fn compare_models(&mut self) {
+        let mut lists = self.backends.listed().map(|(_, backend)| &backend.models);
+        let first = lists.next();
+        self.is_mixed = lists.any(|models| Some(models) != first);
     }
 
     /// The preemptible classes that this gateway runs on the backend beside a higher one, lowest
@@ -246,8 +281,15 @@ impl Pool {
     }
 
     /// Chooses the least loaded open backend, or one that holds the prompt's prefix if that
-    /// saves more than it costs to wait there. `forced` takes every gate for open.
-    pub(crate) fn place(&self, now: Seconds, request: &Request, forced: bool) -> Placement {
+    /// saves more than it costs to wait there. `forced` takes every gate for open. The backends
+    /// `reserved` for earlier waiters are left out.
+    pub(crate) fn place(
+        &self,
+        now: Seconds,
+        request: &Request,
+        forced: bool,
+        reserved: &[BackendId],
+    ) -> Placement {
         struct Choice<'a> {
             id: BackendId,
             backend: &'a Backend,
@@ -270,7 +312,7 @@ impl Pool {
         };
         let rank = |choice: &Choice| (is_avoided(choice.id), load(choice));
         let (mut least, mut holder, mut soonest) = (None::<Choice>, None::<Choice>, None::<Gate>);
-        for (id, backend) in self.eligible(request) {
+        for (id, backend) in self.eligible(request).filter(|(id, _)| !reserved.contains(id)) {
             let job = self.job(id, request);
             let gate = match backend.gate(now, cap, &job, &[]) {
                 _ if forced => Gate::Open,

@@ -78,6 +78,10 @@ impl<T> Registry<T> {
         self.entries.iter_mut().for_each(|(_, entry)| entry.listed = false);
     }
 
+    pub fn unlist(&mut self, id: Id<T>) {
+        self.entries[id.slot as usize].listed = false;
+    }
+
     pub fn list(&mut self, name: &str, create: impl FnOnce() -> T) -> Id<T> {
         if let Some(&id) = self.by_name.get(name) {
             self.entries[id.slot as usize].listed = true;
@@ -112,6 +116,11 @@ impl<T> Registry<T> {
 
     pub fn listed(&self) -> impl Iterator<Item = (Id<T>, &T)> {
         self.entries.iter().filter(|(_, e)| e.listed).map(|(_, entry)| (entry.id, &entry.value))
+    }
+
+    /// The removed entries that have not been swept.
+    pub fn unlisted(&self) -> impl Iterator<Item = &T> {
+        self.entries.iter().filter(|(_, entry)| !entry.listed).map(|(_, entry)| &entry.value)
     }
 
     /// Every entry, removed ones included.

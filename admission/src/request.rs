@@ -1,5 +1,6 @@
 //! What the driver says about a request, and what it hears back.
 
+use crate::backend::ModelId;
 use crate::estimate::{Estimate, cost};
 use crate::pacing::{InFlightId, Job};
 use crate::priority::POLICY;
@@ -19,8 +20,12 @@ pub struct Arrival<'a> {
     pub pool: PoolId,
     /// A class that no longer exists counts as the lowest.
     pub class: &'a str,
-    /// Token estimates are calibrated under this name.
+    /// It goes only to backends that have this model, or to any if that is empty. Token estimates are
+    /// calibrated under this name.
     pub model: &'a str,
+    pub reach: Reach,
+    /// It does not run the model, as tokenizing does not. It pays its limits, but takes no slot and never waits.
+    pub is_light: bool,
     pub shape: Shape,
     pub prefix: Prefix,
     /// The memory it holds while it waits.
@@ -37,6 +42,15 @@ pub struct Arrival<'a> {
     /// The client says that it has sent this before, so it is not new demand.
     pub is_retry: bool,
     pub payment: Payment,
+}
+
+/// Narrows the backends that a request may go to.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Reach {
+    /// The backend that holds state which it needs.
+    pub only: Option<BackendId>,
+    /// Backends that keep failing its client. They are used only if no other is as healthy.
+    pub avoided: Vec<BackendId>,
 }
 
 /// Which buckets pay for a request.
@@ -120,6 +134,8 @@ pub enum Ending {
 pub struct Settlement {
     pub requests: u64,
     pub prompt: u64,
+    /// The part of the prompt that the backend reported as cached.
+    pub cached: u64,
     pub output: u64,
     /// From arrival, for a stream that produced a token.
     pub ttft: Option<Seconds>,
@@ -154,6 +170,9 @@ pub(crate) struct Request {
     pub entry: QueueEntry,
     pub estimate: Estimate,
     pub prefix: Prefix,
+    pub model: Option<ModelId>,
+    pub reach: Reach,
+    pub is_light: bool,
     pub streamed: bool,
     pub resumable: bool,
     pub parts: f64,
@@ -171,7 +190,7 @@ pub(crate) struct Request {
     pub is_pinned: bool,
     /// It is being offered to the backends under its class's minimum share.
     pub is_owed: bool,
-    /// It is between two legs and not in the queue: it was refused, or is over its token limit.
+    /// It has no slot and is not in the queue: it is light, or between two legs and refused or over its token limit.
     pub is_parked: bool,
 }
 

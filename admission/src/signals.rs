@@ -28,6 +28,8 @@ pub struct PoolSignals {
     pub capacity: Option<f64>,
     pub classes: Vec<ClassSignals>,
     pub backends: Vec<BackendSignals>,
+    /// Backends that were drained or removed, until their last request ends.
+    pub draining: Vec<BackendSignals>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use anteroom_config::autoscaler::InferenceAutoscaler;
 use anteroom_config::policy::GpuPolicy;
 use anteroom_config::resource::{Validated, read_each};
-use anteroom_config::{Host, yaml};
+use anteroom_config::{Host, Problems, yaml};
 use anyhow::Context;
 
 /// Validate a gateway configuration, GpuPolicy or InferenceAutoscaler: every mistake, with its line and field
@@ -33,6 +33,9 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         return crate::say(format!("{name}: ok ({})", counts.collect::<Vec<_>>().join(", ")));
     }
     let config = anteroom_config::parse(&text, &args.file, &Host)?;
+    if !config.warnings.is_empty() {
+        return Err(Problems { file: name.to_string(), list: config.warnings }.into());
+    }
     anteroom_gateway::verify(&config).with_context(|| name.to_string())?;
     let keys: usize = config.tenants.iter().map(|tenant| tenant.keys.len()).sum();
     crate::say(format!(

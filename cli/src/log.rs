@@ -22,7 +22,7 @@ pub fn start(level: Level) {
     let ours = Targets::new().with_target("anteroom", level).with_default(Level::WARN);
     let lines = tracing_subscriber::fmt::layer().json().flatten_event(true).with_target(false);
     tracing_subscriber::registry()
-        .with(lines.log_internal_errors(false).with_writer(std::io::stderr))
+        .with(lines.log_internal_errors(false).with_writer(anteroom_admin::STDERR.writer()))
         .with(FloodLimit::default())
         .with(ours)
         .init();

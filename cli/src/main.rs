@@ -70,6 +70,7 @@ fn main() -> ExitCode {
             say(String::from_utf8_lossy(&script))
         }
     };
+    anteroom_admin::STDERR.close();
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

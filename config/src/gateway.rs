@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ByteSize, Objectives, Pool, Redis, Secret, Span, Tenant};
+use crate::{ByteSize, Model, Objectives, Pool, Problem, Redis, Secret, Span, Tenant};
 
 /// An Anteroom gateway.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -50,12 +50,18 @@ pub struct Config {
     pub classes: Vec<Class>,
     /// Groups of backends that serve the same models.
     pub pools: Vec<Pool>,
+    /// Public model names. A model that a pool serves needs no entry.
+    #[serde(default)]
+    pub models: Vec<Model>,
     /// Who may use the gateway. Required unless `anonymous` is set.
     #[serde(default)]
     pub tenants: Vec<Tenant>,
     /// Every file that this configuration was read from or names.
     #[serde(skip)]
     pub files: Vec<PathBuf>,
+    /// Mistakes that a gateway runs with, and that `anteroom check` reports.
+    #[serde(skip)]
+    pub warnings: Vec<Problem>,
 }
 
 impl Config {
@@ -91,9 +97,12 @@ pub struct Tls {
 pub struct Admin {
     /// Its address; 127.0.0.1:9090 if omitted and free. Needs a restart.
     pub listen: Option<SocketAddr>,
-    /// The bearer token for everything but health and metrics. Off loopback, those routes are
-    /// closed without one.
+    /// The bearer token for everything but health, and but metrics on loopback. Off loopback,
+    /// those routes are closed without one.
     pub token: Option<Secret>,
+    /// Serves `/metrics`, with tenants' names and usage, to anyone who can reach the port.
+    #[serde(default)]
+    pub public_metrics: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
@@ -104,7 +113,7 @@ pub struct Http {
     /// The most memory that request bodies may hold together. A running stream keeps its body,
     /// to be continued, while half of this is free.
     pub max_buffered_bytes: ByteSize,
-    /// Further client connections are closed at once.
+    /// Further client connections are closed at once. The process's own limits may allow fewer.
     pub max_connections: u32,
     /// How long a connection may take to send a request's headers, idle time included.
     pub idle_timeout: Span,
@@ -112,6 +121,8 @@ pub struct Http {
     pub body_timeout: Span,
     /// How long a client may leave a reply unread.
     pub write_timeout: Span,
+    /// The origins whose pages may call the gateway from a browser, such as `https://app.example`, or `*`.
+    pub cors_origins: Vec<String>,
 }
 
 impl Default for Http {
@@ -124,7 +135,19 @@ impl Default for Http {
             idle_timeout: Span::from_secs(75),
             body_timeout: Span::from_secs(30),
             write_timeout: Span::from_secs(30),
+            cors_origins: Vec::new(),
         }
+    }
+}
+
+impl Http {
+    /// An entry of `cors_origins` as browsers send it. `None` if it is not an origin.
+    pub fn origin(entry: &str) -> Option<String> {
+        let origin = entry.trim().trim_end_matches('/').to_ascii_lowercase();
+        let (scheme, host) = origin.split_once("://")?;
+        let is_host = host.parse::<http::uri::Authority>().is_ok() && !host.contains(['@', '*']);
+        let default_port = if scheme == "https" { ":443" } else { ":80" };
+        is_host.then(|| origin.trim_end_matches(default_port).to_owned())
     }
 }
 

@@ -5,6 +5,8 @@ pub mod autoscaler;
 pub mod exposition;
 mod gateway;
 mod load;
+mod model;
+mod money;
 pub mod policy;
 mod pool;
 mod problem;
@@ -18,6 +20,8 @@ pub mod yaml;
 
 pub use gateway::{Admin, Class, Config, Http, Mode, Tls};
 pub use load::{Host, Source, load, parse};
+pub use model::{Model, Target, alias_matches};
+pub use money::{Amount, Price};
 pub use pool::{BackendUrl, Health, Kubernetes, Objectives, Pool, Selector, Timeouts};
 pub use problem::{Problem, Problems};
 pub use redis::{OnFailure, Redis, Sentinel};

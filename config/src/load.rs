@@ -53,14 +53,59 @@ pub fn parse(text: &str, path: &Path, source: &dyn Source) -> Result<Config, Pro
             let mut reader = Reader { source, folder, files: Vec::new(), problems: Vec::new() };
             reader.resolve(config);
             config.files = reader.files;
+            config.reread_credentials(source);
             reader.problems.extend(validate::check(config));
             reader.problems
         })
         .map_err(fail)?;
+    for warning in &mut config.warnings {
+        warning.line = Some(document.line_of(&warning.field));
+    }
     if config.anonymous {
         add_anonymous_key(&mut config.tenants);
     }
     Ok(config)
+}
+
+impl Config {
+    /// Reads the keys and the admin token that are kept in files. One whose file holds none is revoked, with
+    /// an entry in `warnings`. Returns whether any has changed.
+    pub fn reread_credentials(&mut self, source: &dyn Source) -> bool {
+        let (mut warnings, mut has_changed) = (Vec::new(), false);
+        let mut read = |field: &dyn Fn() -> String, whose: &str, path: &Path| {
+            let text = source.read(path).map_err(|error| error.to_string());
+            let secret = text.and_then(|text| secret_within(&text).map_err(str::to_owned));
+            secret
+                .map_err(|why| {
+                    let message = format!("{}: {why}; {whose} is revoked", path.display());
+                    warnings.push(Problem::new(field(), message));
+                })
+                .ok()
+        };
+        if let Some(Secret { file: Some(path), value, .. }) = &mut self.admin.token {
+            let token = read(&|| "admin.token.file".to_owned(), "the admin token", path);
+            let old = std::mem::replace(value, token.unwrap_or_default());
+            has_changed |= old != *value;
+        }
+        for (t, tenant) in self.tenants.iter_mut().enumerate() {
+            for (k, key) in tenant.keys.iter_mut().enumerate() {
+                let Some(path) = &key.file else { continue };
+                let whose = format!("key `{}` of tenant `{}`", key.name, tenant.name);
+                let secret = read(&|| format!("tenants[{t}].keys[{k}].file"), &whose, path);
+                let digest = secret.map(|secret| Digest::of(secret.as_bytes()));
+                has_changed |= std::mem::replace(&mut key.sha256, digest) != digest;
+            }
+        }
+        warnings.extend(validate::unserved_in_lists(self));
+        self.warnings = warnings;
+        has_changed
+    }
+}
+
+fn secret_within(text: &str) -> Result<String, &'static str> {
+    let value = Secret::within(text);
+    let is_valid = !value.is_empty() && value.bytes().all(|it| it == b' ' || it.is_ascii_graphic());
+    is_valid.then(|| value.to_owned()).ok_or("the secret must be one line of printable ASCII")
 }
 
 fn add_anonymous_key(tenants: &mut Vec<Tenant>) {
@@ -115,11 +160,11 @@ impl Reader<'_> {
     }
 
     fn key(&mut self, field: &str, key: &mut Key) {
-        match (&key.sha256, &key.env, &key.file) {
+        match (&key.sha256, &key.env, &mut key.file) {
             (Some(_), None, None) => {}
-            (None, Some(_), None) | (None, None, Some(_)) => {
-                let mut secret =
-                    Secret { env: key.env.clone(), file: key.file.clone(), value: String::new() };
+            (None, None, Some(path)) => self.locate(path),
+            (None, Some(_), None) => {
+                let mut secret = Secret { env: key.env.clone(), ..Secret::default() };
                 self.secret(field, &mut secret);
                 key.sha256 =
                     (!secret.value.is_empty()).then(|| Digest::of(secret.value.as_bytes()));
@@ -145,17 +190,21 @@ impl Reader<'_> {
             }
             _ => return self.blame(field, "give exactly one of `env` and `file`"),
         };
-        let Some(text) = text else { return };
-        let value = Secret::within(&text);
-        if value.is_empty() || !value.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
-            return self.blame(&field, "the secret must be one line of printable ASCII");
+        match text.as_deref().map(secret_within) {
+            Some(Ok(value)) => secret.value = value,
+            Some(Err(why)) => self.blame(&field, why),
+            None => {}
         }
-        value.clone_into(&mut secret.value);
+    }
+
+    /// Makes a path relative to the configuration's folder, and notes it as one to watch.
+    fn locate(&mut self, path: &mut PathBuf) {
+        *path = self.folder.join(&path);
+        self.files.push(path.clone());
     }
 
     fn file(&mut self, field: &str, path: &mut PathBuf) -> Option<String> {
-        *path = self.folder.join(&path);
-        self.files.push(path.clone());
+        self.locate(path);
         (self.source.read(path))
             .map_err(|error| self.blame(field, &format!("{}: {error}", path.display())))
             .ok()

@@ -26,6 +26,9 @@ pub struct Pool {
     pub dns: Option<BackendUrl>,
     /// Backends among Kubernetes pods: those that are ready.
     pub kubernetes: Option<Kubernetes>,
+    /// Backends, by URL, that get no new requests and finish those that they have.
+    #[serde(default)]
+    pub drain: Vec<BackendUrl>,
     /// How long requests wait while discovery finds no backend at all.
     #[serde(default = "default_cold_start_timeout")]
     pub cold_start_timeout: Span,
@@ -47,9 +50,9 @@ pub struct Pool {
     pub api_key: Option<Secret>,
     /// A PEM file of the authorities to trust for `https` backends, in place of the system's.
     pub ca_file: Option<PathBuf>,
-    /// Gives every tenant its own `cache_salt`, so that none can time another's cached prompts.
-    #[serde(default)]
-    pub isolate_prefix_cache: bool,
+    /// Gives every tenant its own `cache_salt`, so that none can time another's cached prompts. If omitted,
+    /// it is on when there are several tenants.
+    pub isolate_prefix_cache: Option<bool>,
     /// Reads the backends' `/metrics` to help pacing.
     #[serde(default = "crate::gateway::yes")]
     pub engine_metrics: bool,

@@ -31,9 +31,9 @@ pub struct Redis {
     /// Without Redis: enforce this gateway's `share` of each limit, or `refuse` limited requests.
     #[serde(default)]
     pub on_failure: OnFailure,
-    /// How many gateways to assume until Redis has been reached once.
-    #[serde(default = "default_replicas")]
-    pub replicas: NonZeroU16,
+    /// How many gateways to assume until Redis has been reached once. If omitted, the gateway is not ready
+    /// until then.
+    pub replicas: Option<NonZeroU16>,
 }
 
 #[derive(Clone, PartialEq, Deserialize, JsonSchema)]
@@ -68,8 +68,4 @@ fn default_key_prefix() -> String {
 
 fn default_timeout() -> Span {
     Span::from_millis(100)
-}
-
-fn default_replicas() -> NonZeroU16 {
-    NonZeroU16::MIN
 }

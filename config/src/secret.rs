@@ -55,6 +55,11 @@ impl Secret {
         text.trim_start_matches('\u{feff}').trim()
     }
 
+    /// What a bearer token must hash to. Nothing matches a secret that has been revoked.
+    pub fn digest(&self) -> Digest {
+        if self.value.is_empty() { Digest([0; 32]) } else { Digest::of(self.value.as_bytes()) }
+    }
+
     pub fn expose(&self) -> &str {
         &self.value
     }

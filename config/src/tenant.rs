@@ -23,6 +23,8 @@ pub struct Tenant {
     /// Limits on all its keys together.
     #[serde(default)]
     pub limits: Limits,
+    /// The only models that its keys may use; all if omitted.
+    pub models: Option<Vec<String>>,
     /// Its API keys.
     #[serde(default)]
     pub keys: Vec<Key>,
@@ -35,12 +37,13 @@ impl Tenant {
             weight: default_weight(),
             class: None,
             limits: Limits::default(),
+            models: None,
             keys: Vec::new(),
         }
     }
 }
 
-fn default_weight() -> f64 {
+pub(crate) fn default_weight() -> f64 {
     1.0
 }
 
@@ -50,21 +53,28 @@ pub struct Key {
     /// The name in logs. Bucket levels follow the name, so a rotated key keeps them.
     pub name: String,
     /// The key's SHA-256 in hex, as `anteroom key` prints it.
-    // Loading fills this in from `env` or `file`; only the anonymous key has none.
+    // Loading fills this in from `env` or `file`; only the anonymous key and revoked ones have none.
     pub sha256: Option<Digest>,
     /// The environment variable that holds the key.
     pub env: Option<String>,
-    /// The file that holds the key.
+    /// The file that holds the key. Deleting or emptying it revokes the key.
     pub file: Option<PathBuf>,
     /// Its class, in place of the tenant's.
     pub class: Option<String>,
     /// Limits on this key; the tenant's apply too.
     #[serde(default)]
     pub limits: Limits,
-    /// The only models it may use; all if omitted.
+    /// The only models it may use, within its tenant's; all if omitted.
     pub models: Option<Vec<String>>,
     /// The pool for requests that name no model.
     pub pool: Option<String>,
+}
+
+impl Key {
+    /// Its file no longer holds a key.
+    pub fn is_revoked(&self) -> bool {
+        self.sha256.is_none() && self.file.is_some()
+    }
 }
 
 /// An absent limit is no limit; 0 allows nothing.

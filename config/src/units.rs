@@ -114,9 +114,10 @@ macro_rules! scalar {
     };
 }
 
-use crate::{BackendUrl, Digest};
+use crate::{Amount, BackendUrl, Digest};
 
 scalar!(Span, {"type": "string", "format": "duration"});
 scalar!(ByteSize, {"type": ["string", "integer"], "format": "size"});
+scalar!(Amount, {"type": ["number", "string"]});
 scalar!(BackendUrl, {"type": "string", "format": "url"});
 scalar!(Digest, {"type": "string", "pattern": "^[0-9a-fA-F]{64}$"});

@@ -154,7 +154,7 @@ impl Document {
     }
 
     /// The line of `field`, or of the nearest enclosing node that the file has.
-    fn line_of(&self, field: &str) -> u64 {
+    pub(crate) fn line_of(&self, field: &str) -> u64 {
         let field = field.trim_start_matches('.');
         let child = match &self.content {
             Content::Scalar(_) => None,

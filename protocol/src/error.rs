@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-use crate::{Api, Dialect};
+use crate::{Api, Dialect, ResponseTrail};
 
 /// What is wrong with a request, in words for its sender.
 #[derive(Clone, Debug)]
@@ -65,16 +65,14 @@ impl ApiError<'_> {
         }
     }
 
-    /// As the last event of a stream, in a form that makes the SDKs raise it.
-    pub fn event(&self, api: Api) -> Bytes {
-        let mut body = self.body(api.dialect());
+    /// As the last event of a stream, in a form that makes the SDKs raise it. Only the Responses API
+    /// needs the `trail`.
+    pub fn event(&self, api: Api, trail: &ResponseTrail) -> Bytes {
+        let body = self.body(api.dialect());
         if api == Api::Responses {
-            body["type"] = "error".into();
-            body["code"] = self.code.into();
-            body["message"] = self.message.as_ref().into();
+            return trail.failure(body);
         }
-        let name =
-            if matches!(api, Api::Messages | Api::Responses) { "event: error\n" } else { "" };
+        let name = if api == Api::Messages { "event: error\n" } else { "" };
         format!("{name}data: {body}\n\n").into()
     }
 }

@@ -5,7 +5,9 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use crate::request::steers_the_engine;
-use crate::{Api, EventMeter, ROUTES, UsageScanner, inspect, rewrite};
+use crate::{
+    Api, Edits, EventMeter, ROUTES, ReplyEditor, ResponseTrail, UsageScanner, inspect, rewrite,
+};
 
 /// The input's length picks the API, so that any captured file works as a seed.
 fn api(input: &[u8]) -> Api {
@@ -17,7 +19,8 @@ pub fn request(input: &[u8]) {
     let (api, body) = (api(input), Bytes::copy_from_slice(input));
     let Ok(found) = inspect(api, &body) else { return };
     assert!(serde_json::from_slice::<IgnoredAny>(input).is_ok());
-    let sent = rewrite(&body, &found, None).concat();
+    let sent = rewrite(&body, &found, &[], |id| String::from_utf8_lossy(id).into_owned()).concat();
+    found.conversation();
     let Ok(mut before) = serde_json::from_slice::<Value>(input) else { return };
     assert_eq!(found.model.as_deref(), before["model"].as_str().filter(|model| !model.is_empty()));
     if let Some(switch) = &found.usage_switch {
@@ -26,7 +29,10 @@ pub fn request(input: &[u8]) {
     if let Some(fields) = before.as_object_mut() {
         fields.retain(|name, _| name != "cache_salt" && !steers_the_engine(name.as_bytes()));
     }
-    assert_eq!(serde_json::from_slice::<Value>(&sent).ok(), Some(before));
+    let sent = serde_json::from_slice::<Value>(&sent).ok();
+    assert!(
+        sent.is_some() && (sent == Some(before) || !found.fields.contents.media_ids.is_empty())
+    );
 }
 
 /// However a reply is cut into pieces, the same bytes pass and the same is charged.
@@ -43,5 +49,10 @@ pub fn stream(input: &[u8]) {
         (passed, meter.tokens(), meter.usage(), meter.error, meter.is_complete, scanner.usage())
     };
     assert_eq!(relay(usize::MAX, false).0, input);
+    let edits = Edits { model: Some("public".to_owned()), hides_cache: true, ..Edits::default() };
+    ResponseTrail::default().feed(&edits.events(Bytes::copy_from_slice(input)));
+    let mut editor = ReplyEditor::default();
+    let edited: Vec<u8> = input.chunks(3).flat_map(|piece| editor.feed(&edits, piece)).collect();
+    assert_eq!(edited, edits.whole(Bytes::copy_from_slice(input)));
     assert_eq!(relay(1 + input.len() % 7, true), relay(usize::MAX, true));
 }

@@ -3,6 +3,7 @@
 //! - [`Route`] lists what is served.
 //! - [`inspect`] reads a request, and [`rewrite`] edits it for the backend.
 //! - [`EventMeter`] counts the tokens of a streamed reply, and [`UsageScanner`] of a whole one.
+//! - [`Edits`] says what is changed in a reply on its way out.
 //! - [`Splicer`] joins the streams of an answer that was cut and continued.
 //! - [`ApiError`] writes an error in the shape of the API that was called.
 
@@ -16,8 +17,11 @@ mod route;
 mod splice;
 
 pub use error::{ApiError, InvalidRequest};
-pub use reply::{EventMeter, StreamError, Usage, UsageScanner, error_message, is_aborted};
-pub use request::{Inspection, RequestSize, inspect, rewrite};
+pub use reply::{
+    Edits, EventMeter, ReplyEditor, ResponseTrail, Status, StreamError, Uncounted, Usage,
+    UsageScanner, error_message, fault_of, usage_of_route,
+};
+pub use request::{Form, Inspection, RequestSize, inspect, rewrite};
 pub use route::{Api, Dialect, MODELS, ROUTES, Route};
 pub use splice::{
     Assembler, Break, Continuation, Delivered, EmbeddingParts, PrefillProbe, Splicer, as_stream,

@@ -1,6 +1,7 @@
 //! A new request: rate limits, then a backend, a place in the queue, or a refusal.
 
 use super::Admission;
+use crate::backend::ModelId;
 use crate::estimate::Estimate;
 use crate::pool::Placement;
 use crate::priority::POLICY;
@@ -39,9 +40,11 @@ impl Admission {
             *pool.demand.entry((request.entry.class, request.entry.tenant)).or_default() +=
                 request.entry.cost * request.parts;
         }
+        let is_light = request.is_light;
         let slot = self.requests.insert(request);
         let ticket = self.ticket(slot);
         match self.dry_run {
+            _ if is_light => self.admit_light(now, ticket),
             true => self.admit_dry_run(now, ticket, limit_refusal),
             false => self.admit(now, ticket),
         }
@@ -116,6 +119,7 @@ impl Admission {
                 let held = self.accounts.is_at_cap(key);
                 let must_wait = held
                     || (pool.queue.has_waiter_before(entry.class)
+                        && !pool.is_divided()
                         && !self.can_displace(pool, entry.class));
                 must_wait && pool.is_overfull_with(bytes) && pool.queue.victim(&entry).is_none()
             }
@@ -191,6 +195,9 @@ impl Admission {
             entry,
             estimate,
             prefix: arrival.prefix,
+            model: (!arrival.model.is_empty()).then(|| ModelId::of(arrival.model)),
+            reach: arrival.reach,
+            is_light: arrival.is_light,
             streamed: arrival.streamed,
             resumable: arrival.resumable,
             parts: arrival.parts.max(1).into(),
@@ -214,9 +221,12 @@ impl Admission {
         let pool = &self.pools[request.pool];
         let held = self.accounts.is_at_cap(request.entry.key);
         match held || pool.queue.has_waiter_before(request.entry.class) {
-            true if pool.usable().next().is_none() => Placement::Nowhere,
-            true => Placement::Later(pool.bottleneck.unwrap_or(Bottleneck::Slots), 0.0),
-            false => pool.place(now, request, false),
+            true if pool.eligible(request).next().is_none() => Placement::Nowhere,
+            true => (!held)
+                .then(|| self.place_past_waiters(now, request))
+                .flatten()
+                .unwrap_or(Placement::Later(pool.bottleneck.unwrap_or(Bottleneck::Slots), 0.0)),
+            false => pool.place(now, request, false, &[]),
         }
     }
 
@@ -306,7 +316,8 @@ impl Admission {
         limit_refusal: Option<Refusal>,
     ) -> Verdict {
         let request = &self.requests[ticket.slot];
-        let Placement::On(backend, job) = self.pools[request.pool].place(now, request, true) else {
+        let Placement::On(backend, job) = self.pools[request.pool].place(now, request, true, &[])
+        else {
             return self.admit(now, ticket);
         };
         let dry_run = match (limit_refusal, self.place_newcomer(now, request)) {

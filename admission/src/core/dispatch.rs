@@ -5,15 +5,18 @@ use crate::account::Account;
 use crate::pacing::Job;
 use crate::pool::Placement;
 use crate::request::{QueueEntry, Request, Run};
-use crate::{BackendId, Bottleneck, Event, Grant, KeyId, PoolId, Reason, Refusal, Seconds, Ticket};
+use crate::{
+    BackendId, Bottleneck, Event, Grant, Health, KeyId, PoolId, Reach, Reason, Refusal, Seconds,
+    Ticket,
+};
 
 /// The most that a class is owed under its minimum share, in requests like its first.
 const MOST_OWED: f64 = 4.0;
 
 /// Why a waiter cannot start, unless there is no backend at all, and when to look again.
-struct Blocked {
-    bottleneck: Option<Bottleneck>,
-    wait: Seconds,
+pub(super) struct Blocked {
+    pub bottleneck: Option<Bottleneck>,
+    pub wait: Seconds,
 }
 
 /// How early a refused client is told to return, as a part of the time that it may then wait
@@ -64,15 +67,22 @@ impl Admission {
                 // It may be clear of higher classes already.
                 continue;
             }
-            let wait = match self.passer(now, ticket).map(|passer| self.offer(now, id, passer)) {
+            let wait = match self.passer(now, ticket).map(|passer| self.offer(now, id, passer, &[]))
+            {
                 Some(Ok(())) => continue,
                 Some(Err(blocked)) => wait.min(blocked.wait),
                 None => wait,
             };
+            let wait = match self.pools[id].is_divided().then(|| self.pass(now, id, ticket)) {
+                Some(Ok(())) => continue,
+                Some(Err(sooner)) => wait.min(sooner),
+                None => wait,
+            };
             let pool = &mut self.pools[id];
+            pool.wake_at = wait.is_finite().then_some(now + wait);
             // With no backend at all, one may recover in time; the deadline decides.
-            if let Some(bottleneck) = bottleneck {
-                (pool.bottleneck, pool.wake_at) = (Some(bottleneck), Some(now + wait));
+            if bottleneck.is_some() {
+                pool.bottleneck = bottleneck;
                 self.make_room(now, ticket);
             }
             return;
@@ -100,19 +110,27 @@ impl Admission {
             queue.owed = queue.owed.min(MOST_OWED * request.entry.cost);
             if queue.owed >= (1.0 - queue.min_share) * request.entry.cost {
                 request.is_owed = true;
-                let Err(Blocked { wait, .. }) = self.offer(now, id, ticket) else { return Ok(()) };
+                let Err(Blocked { wait, .. }) = self.offer(now, id, ticket, &[]) else {
+                    return Ok(());
+                };
                 self.requests[ticket.slot].is_owed = false;
                 soonest = soonest.min(wait);
             }
         }
-        self.offer(now, id, first)
+        self.offer(now, id, first, &[])
             .map_err(|blocked| Blocked { wait: blocked.wait.min(soonest), ..blocked })
     }
 
-    /// Starts or refuses a waiter if some backend is open to it.
-    fn offer(&mut self, now: Seconds, id: PoolId, ticket: Ticket) -> Result<(), Blocked> {
+    /// Starts or refuses a waiter if some backend that is not `reserved` is open to it.
+    pub(super) fn offer(
+        &mut self,
+        now: Seconds,
+        id: PoolId,
+        ticket: Ticket,
+        reserved: &[BackendId],
+    ) -> Result<(), Blocked> {
         let request = &self.requests[ticket.slot];
-        match self.pools[id].place(now, request, self.dry_run) {
+        match self.pools[id].place(now, request, self.dry_run, reserved) {
             Placement::On(backend, job) if self.is_too_late(now, request, backend, &job) => {
                 self.evict(now, ticket, Reason::Overloaded);
             }
@@ -123,6 +141,9 @@ impl Admission {
             }
             Placement::Later(bottleneck, wait) => {
                 return Err(Blocked { bottleneck: Some(bottleneck), wait });
+            }
+            Placement::Nowhere if self.pools[id].lacks_backend_for(request) => {
+                self.evict(now, ticket, Reason::NoBackend);
             }
             Placement::Nowhere => return Err(Blocked { bottleneck: None, wait: f64::INFINITY }),
         }
@@ -145,6 +166,7 @@ impl Admission {
         let entry = request.entry;
         self.deadlines.set(ticket.slot, Some(self.deadline(request)));
         let open = self.accounts.open(entry.key).map(|open| open || self.dry_run);
+        self.pools[request.pool].narrow_waiters += u64::from(request.reach != Reach::default());
         self.pools[request.pool].queue.classes[entry.class].push(now, ticket, &entry, open);
         self.accounts.of_mut(entry.key).into_iter().for_each(|account| account.waiting += 1);
     }
@@ -156,6 +178,7 @@ impl Admission {
         // misses overlap.
         self.accounts.keys[entry.key].account.waiting -= 1;
         self.accounts.tenants[entry.tenant].account.waiting -= 1;
+        self.pools[request.pool].narrow_waiters -= u64::from(request.reach != Reach::default());
         self.pools[request.pool].queue.classes[entry.class].remove(now, ticket, &entry);
         self.deadlines.set(ticket.slot, None);
     }
@@ -174,6 +197,7 @@ impl Admission {
         let pool = &mut self.pools[pool_id];
         let guaranteed = pool.occupy(now, id, ticket, request, &job);
         pool.running += 1;
+        pool.unserved_since.take_if(|_| pool.backends[id].health == Health::Up);
         pool.queue.served(now, &entry, waited);
         if entry.pause.is_none() {
             pool.totals[entry.class].dispatched(entry.cost * request.parts, request.is_retry);
@@ -263,6 +287,9 @@ impl Admission {
     ) -> Refusal {
         let unserved = self.pools[id].usable().next().is_none();
         let reason = if unserved { Reason::NoBackend } else { self.attribute(entry.key, reason) };
+        if reason == Reason::NoBackend {
+            self.pools[id].unserved_since.get_or_insert(now);
+        }
         let (first, takes) = self.next_opening(now, id, entry, has_waited, reason);
         let pool = &mut self.pools[id];
         let queue = &mut pool.queue.classes[entry.class];

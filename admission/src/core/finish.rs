@@ -3,7 +3,7 @@
 use super::Admission;
 use crate::estimate::cost;
 use crate::request::{Legs, Request, Run};
-use crate::{Ending, Reason, Refusal, Seconds, Settlement, Ticket, Usage, Verdict};
+use crate::{Ending, Health, Reason, Refusal, Seconds, Settlement, Ticket, Usage, Verdict};
 
 /// How long a backend that refused work gets nothing, unless one of its requests ends first.
 const OVERLOAD_BACKOFF: Seconds = 0.25;
@@ -63,6 +63,9 @@ impl Admission {
 
     /// The backend did not take the request. Decides on it anew, in its old place in the queue.
     pub fn retry(&mut self, now: Seconds, ticket: Ticket) -> Verdict {
+        if self.recall_light(ticket) {
+            return self.admit_light(now, ticket);
+        }
         let Some(&Request { run: Some(run), pool, .. }) = self.request(ticket) else {
             return Verdict::Refuse(Refusal::forever(Reason::PoolRemoved));
         };
@@ -80,6 +83,9 @@ impl Admission {
 
     /// No backend would take the request. Refunds it, and says when to try again.
     pub fn give_up(&mut self, now: Seconds, ticket: Ticket, reason: Reason) -> Refusal {
+        if self.recall_light(ticket) {
+            return self.refuse(now, ticket, reason);
+        }
         let Some(&Request { run: Some(run), pool, .. }) = self.request(ticket) else {
             return Refusal::forever(reason);
         };
@@ -142,10 +148,16 @@ impl Admission {
         let prompt_of = |usage: Usage| {
             if usage.prompt > 0 { usage.prompt } else { request.estimate.prompt as u64 }
         };
+        let has_been_sent =
+            request.run.is_some() || request.entry.pause.is_some() || request.is_light;
+        let is_down =
+            |run: Run| self.pools[request.pool].backends[run.backend].health == Health::Down;
         let (prompt, output) = match ending {
-            _ if request.run.is_none() && request.entry.pause.is_none() => return unpaid,
+            _ if !has_been_sent => return unpaid,
             Ending::Unsent => return unpaid,
             Ending::Rejected => (0, 0),
+            // The client gave up on a backend that had stopped working.
+            Ending::Interrupted(None) if seen == 0.0 && request.run.is_some_and(is_down) => (0, 0),
             Ending::Served(Some(usage)) => (prompt_of(usage), usage.output),
             // A stream that was cut may have gone on since it last reported.
             Ending::Interrupted(Some(usage)) => (prompt_of(usage), usage.output.max(seen as u64)),
@@ -158,7 +170,12 @@ impl Admission {
             }
         };
         let ttft = first_token.map(|first| first - request.arrived);
-        Settlement { requests: 1, prompt, output, ttft, ..unpaid }
+        let cached = match ending {
+            Ending::Served(Some(usage)) | Ending::Interrupted(Some(usage)) => usage.cached,
+            _ => None,
+        };
+        let cached = cached.unwrap_or(0).min(prompt);
+        Settlement { requests: 1, prompt, cached, output, ttft, ..unpaid }
     }
 
     /// An estimate, from elapsed time, of the output of a reply that was never seen.

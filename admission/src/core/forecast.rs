@@ -25,6 +25,8 @@ const SHEDDING_LASTS: Seconds = 1.0;
 const MAX_EXAMINED: usize = 16;
 /// No client is told to return sooner: its request would cross with the refusal.
 const SHORTEST_WAIT: Seconds = 0.01;
+/// While a pool has no backend, clients return at least this often.
+const LONGEST_OUTAGE_WAIT: Seconds = 30.0;
 
 impl Pool {
     /// The mean time between the ends of these requests, if they are many enough to go by it.
@@ -87,6 +89,10 @@ impl Admission {
             // The wait is then for a start-up or for the client's own requests.
             return false;
         }
+        if pool.is_mixed {
+            // The forecast is for the whole pool, of which the request can use only a part.
+            return false;
+        }
         if pool.queue.next().is_some() && !pool.queue.has_waiter_before(entry.class) {
             // Were it refused on a wrong forecast, a lower class would start in its place.
             return false;
@@ -146,7 +152,12 @@ impl Admission {
             (first + waiting * takes, takes)
         };
         let (first, takes) = match reason {
-            Reason::NoBackend => (pool.settings.probe_interval, SHORTEST_WAIT),
+            Reason::NoBackend => {
+                // An outage is as likely to be before its midpoint as past it.
+                let lasted = now - pool.unserved_since.unwrap_or(now);
+                let least = 2.0 * pool.settings.probe_interval;
+                (lasted.max(least).min(LONGEST_OUTAGE_WAIT), SHORTEST_WAIT)
+            }
             Reason::Concurrency => {
                 let full = self
                     .accounts
@@ -195,6 +206,11 @@ impl Admission {
         let oldest = running.iter().take(MAX_EXAMINED);
         let left = oldest.map(|ticket| self.time_left(now, &self.requests[ticket.slot]));
         left.reduce(f64::min).unwrap_or(0.0)
+    }
+
+    /// How long until every request that runs now has ended.
+    pub fn time_to_finish(&self, now: Seconds) -> Seconds {
+        self.requests.iter().map(|(_, request)| self.time_left(now, request)).fold(0.0, f64::max)
     }
 
     fn time_left(&self, now: Seconds, request: &Request) -> Seconds {

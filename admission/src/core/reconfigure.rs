@@ -4,7 +4,7 @@ use anteroom_config::{Class, Config, Mode};
 
 use super::Admission;
 use crate::account::{Key, Tenant};
-use crate::backend::Backend;
+use crate::backend::{Backend, ModelId};
 use crate::pacing::PeerLoad;
 use crate::pool::{Pool, Settings};
 use crate::priority::{Occupancy, Role};
@@ -116,6 +116,9 @@ impl Admission {
                 // No name holds a control character.
                 let id = keys.list(&format!("{}\n{}", entry.name, key.name), create);
                 *keys[id].account.limits = key.limits;
+                if key.is_revoked() {
+                    keys.unlist(id);
+                }
                 id
             };
             entry.keys.iter().map(list_key).collect()
@@ -166,8 +169,26 @@ impl Admission {
             .filter(|id| !before.contains(id))
             .for_each(|&id| pool.backends[id].health = Health::Up);
         pool.backends.sweep(|backend| !backend.running.is_empty());
+        pool.compare_models();
         self.dispatch(now, id);
         ids
+    }
+
+    /// Says which models each of these backends has. `None` means any.
+    pub fn set_models<'a, Names: Iterator<Item = &'a str>>(
+        &mut self,
+        now: Seconds,
+        id: PoolId,
+        changes: impl IntoIterator<Item = (BackendId, Option<Names>)>,
+    ) {
+        let Some(pool) = self.pools.listed_mut(id) else { return };
+        for (backend, names) in changes {
+            if let Some(backend) = pool.backends.listed_mut(backend) {
+                backend.models = names.map(|names| names.map(ModelId::of).collect());
+            }
+        }
+        pool.compare_models();
+        self.dispatch(now, id);
     }
 
     pub fn set_health(&mut self, now: Seconds, pool: PoolId, id: BackendId, health: Health) {

@@ -3,8 +3,18 @@
 use foldhash::HashMap;
 
 use super::Admission;
+use crate::backend::Backend;
 use crate::pool::Pool;
 use crate::{BackendSignals, ClassSignals, PoolSignals, Quota, Seconds, Ticket};
+
+fn draining<'a>(backends: impl Iterator<Item = &'a Backend>) -> Vec<BackendSignals> {
+    let signals = |backend: &Backend| BackendSignals {
+        name: backend.name.clone(),
+        in_flight: backend.running.len() as u64,
+        ..BackendSignals::default()
+    };
+    backends.filter(|backend| !backend.running.is_empty()).map(signals).collect()
+}
 
 /// One tenant at one moment.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +40,14 @@ impl Admission {
             waiting: tenant.account.waiting.into(),
             quota: tenant.account.quota(now),
         })
+    }
+
+    /// The names of removed pools that still run requests, each with the backends that do.
+    pub fn draining_pools(&self) -> Vec<(String, Vec<BackendSignals>)> {
+        let backends = |pool: &Pool| {
+            draining(pool.backends.listed().map(|(_, it)| it).chain(pool.backends.unlisted()))
+        };
+        self.pools.unlisted().map(|pool| (pool.name.clone(), backends(pool))).collect()
     }
 
     /// Takes time in proportion to the number of waiters.
@@ -108,6 +126,7 @@ impl Admission {
             capacity: pool.settled_capacity(),
             classes: classes.collect(),
             backends: backends.collect(),
+            draining: draining(pool.backends.unlisted()),
         }
     }
 }

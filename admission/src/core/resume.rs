@@ -57,7 +57,8 @@ impl Admission {
     }
 
     pub(super) fn decide_after_pause(&mut self, now: Seconds, ticket: Ticket) -> Verdict {
-        let is_unserved = self.pools[self.requests[ticket.slot].pool].usable().next().is_none();
+        let request = &self.requests[ticket.slot];
+        let is_unserved = self.pools[request.pool].eligible(request).next().is_none();
         match self.why_removed(ticket).or(is_unserved.then_some(Reason::NoBackend)) {
             Some(reason) => Verdict::Refuse(self.refuse(now, ticket, reason)),
             None => self.readmit(now, ticket),
@@ -71,6 +72,9 @@ impl Admission {
         request.is_parked = is_parked;
         let (pool, change) = (&mut self.pools[request.pool], if is_parked { 1 } else { -1 });
         pool.parked = pool.parked.saturating_add_signed(change.into());
+        if request.is_light {
+            pool.light = pool.light.saturating_add_signed(change as isize);
+        }
         for account in self.accounts.of_mut(request.entry.key) {
             account.waiting = account.waiting.saturating_add_signed(change);
         }

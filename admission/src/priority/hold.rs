@@ -252,7 +252,8 @@ impl Pool {
             let is_new = self.set_aside != Some(id) && !backend.occupancy.is_avoided_by_peers;
             (higher(backend).load.sequences as u64, is_new)
         };
-        let (id, backend) = free().min_by_key(rank)?;
+        let (id, backend) =
+            free().filter(|(id, it)| it.can_serve(*id, request)).min_by_key(rank)?;
         if self.excess_stall(backend, class, &self.job(id, request)) == 0.0 {
             return None;
         }

@@ -148,6 +148,14 @@ impl ClassQueue {
         near.into_iter().map(|(_, ticket)| ticket).find(|&ticket| may_pass(ticket))
     }
 
+    /// The waiters of every tenant that is under its cap, each with its rank. The lowest goes first.
+    pub fn ranked(&self) -> impl Iterator<Item = ((f64, u64), Ticket)> {
+        self.ready.ids().map(|at| &self.flows[at]).flat_map(|flow| {
+            let turns = flow.first_key_queue.tickets.iter().chain(flow.other_keys_waiters.iter());
+            turns.map(|turn| (turn.rank(flow.counter), turn.ticket()))
+        })
+    }
+
     pub fn ready_work(&self) -> f64 {
         self.ready_work.max(0.0)
     }

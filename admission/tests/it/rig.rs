@@ -117,6 +117,8 @@ impl Rig {
             parts: ask.parts,
             max_wait: None,
             is_retry: false,
+            reach: Default::default(),
+            is_light: false,
             payment: Payment::Local,
         };
         self.admission.arrive(self.now, arrival)

@@ -48,6 +48,8 @@ fn measure(tenants: usize) -> f64 {
             parts: 1,
             max_wait: None,
             is_retry: false,
+            reach: Default::default(),
+            is_light: false,
             payment: Payment::Local,
         };
         match admission.arrive(now, arrival) {

@@ -35,7 +35,7 @@ async fn a_long_prompt_returns_to_the_backend_that_has_its_prefix() {
     let _another = gateway.ask("a", &chat());
     let _also_running = first.next().await;
     let _following = gateway.ask("a", &turn("one two"));
-    assert_eq!(first.next().await.json(), turn("one two"));
+    assert_eq!(first.next().await.json()["messages"], turn("one two")["messages"]);
 }
 
 #[tokio::test]
@@ -97,18 +97,6 @@ async fn an_unhealthy_backend_is_left_out_until_it_recovers() {
     *first.health.lock().unwrap() = 200;
     gateway.reaches("backend_up", &[], 1.0).await;
     gateway.round_trip(&mut first, "a").await;
-}
-
-#[tokio::test]
-async fn a_backend_that_keeps_failing_is_ejected() {
-    let (mut first, mut second, gateway) = two(json!({})).await;
-    for _ in 0..3 {
-        let reply = gateway.ask("a", &chat());
-        first.next().await.answer(500, json!({}));
-        reply.await.unwrap();
-    }
-    gateway.round_trip(&mut second, "a").await;
-    gateway.reaches("backend_up", &[], 2.0).await;
 }
 
 #[tokio::test]

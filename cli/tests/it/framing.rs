@@ -22,11 +22,13 @@ fn chunked(body: &str) -> String {
     framed("transfer-encoding: chunked", &format!("{:x}\r\n{body}\r\n0\r\n\r\n", body.len()))
 }
 
-const LAST: &str = "GET /v1/models HTTP/1.1\r\nx-api-key: sk-a\r\nconnection: close\r\n\r\n";
+const LAST: &str =
+    "GET /v1/models HTTP/1.1\r\nhost: x\r\nx-api-key: sk-a\r\nconnection: close\r\n\r\n";
 
 /// A gateway whose backend answers with the request's body.
 async fn echoing(patch: Value) -> Gateway {
-    let (backend, gateway) = pair(patch).await;
+    let (backend, gateway) =
+        pair(merged(json!({"pools": {"isolate_prefix_cache": false}}), patch)).await;
     backend.automate(async |call| {
         let body = call.body.clone();
         call.respond(body);
@@ -128,7 +130,7 @@ async fn older_and_rarer_forms_of_http_are_served() {
     assert_eq!(statuses(&gateway, &[&absolute, LAST]).await, [200, 200]);
     let asks = framed(&format!("content-length: {}\r\nexpect: 100-continue", body.len()), "");
     assert!(gateway.raw(&asks).await.starts_with("HTTP/1.1 100"));
-    let bodiless = converse(&gateway, &["HEAD / HTTP/1.1\r\n\r\n", LAST]).await;
+    let bodiless = converse(&gateway, &["HEAD / HTTP/1.1\r\nhost: x\r\n\r\n", LAST]).await;
     assert_eq!(bodiless[0], (404, String::new()));
 }
 

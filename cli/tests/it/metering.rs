@@ -61,6 +61,117 @@ async fn tgi_s_own_routes_are_charged() {
 }
 
 #[tokio::test]
+async fn pooling_and_tei_routes_are_charged_wherever_they_give_their_usage() {
+    let (mut backend, gateway) = pair(json!({})).await;
+    let usage = r#"{"usage":{"prompt_tokens":7}}"#;
+    let routes = [
+        ("/score /v1/score /classify /pooling", ("x-engine", "e"), usage, 7),
+        ("/pooling /v1/embeddings", ("metadata", usage), "bytes", 7),
+        ("/v2/embed", ("x-engine", "e"), r#"{"meta":{"billed_units":{"input_tokens":7}}}"#, 7),
+        (
+            "/ /embed /embed_all /embed_sparse /predict /similarity /rerank",
+            ("x-compute-tokens", "7"),
+            "[[0.5]]",
+            7,
+        ),
+        ("/tokenize", ("x-engine", "e"), r#"{"count":3,"tokens":[1,2,3]}"#, 3),
+        ("/v1/messages/count_tokens", ("x-engine", "e"), r#"{"input_tokens":7}"#, 0),
+    ];
+    for (paths, header, body, prompt) in routes {
+        for path in paths.split(' ') {
+            let reply = go(gateway.post("a", path, &json!({"inputs": "text"})));
+            let call = backend.next().await;
+            assert_eq!(call.path, path);
+            call.respond(([header], body));
+            assert_eq!(
+                gateway.charge(reply.await.unwrap()).await,
+                (body.to_owned(), [prompt, 0]),
+                "{path}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn counting_tokens_waits_for_no_slot_and_is_rate_limited() {
+    let (mut backend, gateway) =
+        pair(merged(one_slot(json!({})), limits(json!({"requests_per_minute": 1})))).await;
+    let _full = gateway.open_stream(&mut backend, "b").await;
+    let count = || gateway.post("a", "/v1/messages/count_tokens", &chat());
+    let reply = go(count());
+    backend.next().await.answer(200, json!({"input_tokens": 5}));
+    assert_eq!(reply.await.unwrap().status(), 200);
+    assert_eq!(refusal(count()).await, "429 rate_limit_requests");
+}
+
+#[tokio::test]
+async fn a_transcription_is_routed_by_its_form_and_charged_by_the_second() {
+    let (mut backend, gateway) =
+        pair(json!({"models": [{"name": "whisper-1", "targets": [{"model": "m"}]}]})).await;
+    let part = |name: &str, rest: &str| {
+        format!("--b\r\ncontent-disposition: form-data; name=\"{name}\"{rest}\r\n")
+    };
+    let file = part("file", "; filename=\"a.mp3\"\r\n\r\n\0sound\r\n-");
+    let upload = |fields: &[String]| {
+        let request = gateway
+            .http
+            .post(format!("http://{}/v1/audio/transcriptions", gateway.address))
+            .bearer_auth("sk-a");
+        request
+            .header("content-type", "multipart/form-data; boundary=b")
+            .body([&file, &fields.concat(), "--b--\r\n"].concat())
+    };
+    let reply = go(upload(&[part("model", "\r\n\r\nwhisper-1"), part("priority", "\r\n\r\n-9")]));
+    let call = backend.next().await;
+    assert_eq!(call.headers["content-type"], "multipart/form-data; boundary=b");
+    assert_eq!(call.body, [&file, &part("model", "\r\n\r\nm"), "--b--\r\n"].concat());
+    call.answer(200, json!({"text": "12345678", "usage": {"type": "duration", "seconds": 3}}));
+    assert_eq!(gateway.charge(reply.await.unwrap()).await.1, [150, 2]);
+
+    let reply = go(upload(&[part("stream", "\r\n\r\nTrue")]));
+    let call = backend.next().await;
+    assert!(String::from_utf8_lossy(&call.body).contains("stream_include_usage"));
+    call.stream().send([TOKEN, USAGE, DONE].concat()).await;
+    assert_eq!(gateway.charge(reply.await.unwrap()).await, ([TOKEN, DONE].concat(), [37, 16]));
+    assert_eq!(
+        refusal(upload(&[part("vllm_xargs", "\r\n\r\n{\"a\":1}")])).await,
+        "400 invalid_request"
+    );
+    assert_eq!(
+        refusal(gateway.post("a", "/v1/audio/transcriptions", &chat())).await,
+        "400 invalid_request"
+    );
+}
+
+#[tokio::test]
+async fn a_prompt_is_held_to_its_limit_by_its_text_wherever_and_however_that_is_written() {
+    let (mut backend, gateway) = pair(limits(json!({"tokens_per_minute": 3000}))).await;
+    let hidden = merged(chat(), json!({"chat_template_kwargs": {"note": "word ".repeat(4000)}}));
+    assert_eq!(refusal(gateway.post("a", CHAT, &hidden)).await, "429 request_exceeds_limit");
+    let escaped = chat().to_string().replace("private", &r"\u044f".repeat(4000));
+    let reply = go(gateway.post("a", CHAT, &chat()).body(escaped));
+    backend.next().await.ok();
+    assert_eq!(reply.await.unwrap().status(), 200);
+}
+
+#[tokio::test]
+async fn a_stream_that_ends_with_a_choice_unfinished_is_an_error_and_free() {
+    let (mut backend, gateway) = pair(json!({})).await;
+    let reply = gateway.ask("a", &merged(streamed(), json!({"n": 2})));
+    backend
+        .next()
+        .await
+        .stream()
+        .send([TOKEN, "data: {\"choices\":[{\"finish_reason\":\"stop\"}]}\n\n"].concat())
+        .await;
+    let (text, charge) = gateway.charge(reply.await.unwrap()).await;
+    assert!(
+        text.starts_with(TOKEN) && text.contains("backend_error") && charge == [0, 0],
+        "{text}"
+    );
+}
+
+#[tokio::test]
 async fn a_stream_split_anywhere_gives_the_same_bytes_and_charge() {
     let (backend, gateway) = pair(json!({"tenants": {"class": "batch"}})).await;
     let events =

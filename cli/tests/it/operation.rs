@@ -16,7 +16,9 @@ async fn sigterm_fails_readiness_finishes_what_it_took_and_exits() {
         (refusal(gateway.post("nobody", CHAT, &chat())).await == "503 draining").then_some(())
     })
     .await;
-    assert_eq!(refusal(gateway.post("a", CHAT, &chat())).await, "503 draining");
+    let refused = gateway.ask("a", &chat()).await.unwrap();
+    assert!(header(&refused, "retry-after-ms").parse::<u32>().unwrap() >= 2500);
+    assert_eq!(error(refused).await, "503 draining");
     assert_eq!(gateway.admin("/healthz").await.status(), 200);
     stream.finish().await;
     assert_eq!(reply.text().await.unwrap(), DONE);
@@ -83,7 +85,7 @@ async fn each_request_logs_one_line_with_no_key_and_no_prompt() {
 
     refusal(gateway.post("wrong", CHAT, &chat())).await;
     refusal(gateway.post("a", "/sk-a/private", &chat())).await;
-    refusal(gateway.post("a", CHAT, &json!({"model": "private"}))).await;
+    refusal(gateway.post("a", CHAT, &json!({"model": "sk-a"}))).await;
     gateway.process.stdout.containing("model_not_found").await;
     assert_eq!(gateway.process.stdout.all().len(), 4);
     let metrics = gateway.admin("/metrics").await.text().await.unwrap();
@@ -94,12 +96,12 @@ async fn each_request_logs_one_line_with_no_key_and_no_prompt() {
 }
 
 #[tokio::test]
-async fn off_loopback_the_admin_port_needs_a_token_for_all_but_health_and_metrics() {
+async fn off_loopback_the_admin_port_needs_a_token_for_all_but_health() {
     for token in [json!(null), json!({"env": "ADMIN"})] {
         let (_backend, gateway) =
             pair(json!({"admin": {"listen": "0.0.0.0:0", "token": token}})).await;
         for (path, status) in
-            [("/healthz", 200), ("/readyz", 200), ("/metrics", 200), ("/signals", 401)]
+            [("/healthz", 200), ("/readyz", 200), ("/metrics", 401), ("/signals", 401)]
         {
             assert_eq!(gateway.admin(path).await.status(), status, "{path}");
         }
@@ -114,6 +116,12 @@ async fn off_loopback_the_admin_port_needs_a_token_for_all_but_health_and_metric
             assert_eq!(reply.status().is_success(), opens);
         }
     }
+    let (_backend, gateway) =
+        pair(json!({"admin": {"listen": "0.0.0.0:0", "public_metrics": true}})).await;
+    assert_eq!(
+        [gateway.admin("/metrics").await.status(), gateway.admin("/signals").await.status()],
+        [200, 401]
+    );
 }
 
 #[tokio::test]

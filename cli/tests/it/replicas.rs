@@ -169,10 +169,9 @@ async fn without_redis_each_gateway_keeps_to_its_share_and_rejoins_unaided() {
 }
 
 #[tokio::test]
-async fn start_up_needs_no_redis_and_failing_closed_is_a_choice() {
+async fn given_replicas_start_up_needs_no_redis_and_failing_closed_is_a_choice() {
     let mut backend = Backend::start().await;
-    let redis =
-        json!({"url": format!("redis://:hunter2@{}", free_address()), "on_failure": "refuse"});
+    let redis = json!({"url": format!("redis://:hunter2@{}", free_address()), "on_failure": "refuse", "replicas": 1});
     let patch = merged(
         merged(sharing(redis), limits(json!({"requests_per_minute": 10}))),
         json!({"pools": {"max_concurrency_per_backend": null}}),

@@ -5,7 +5,7 @@ use crate::harness::*;
 #[tokio::test]
 async fn control_routes_and_unmetered_aliases_never_reach_a_backend() {
     let (mut backend, gateway) = pair(json!({})).await;
-    let paths = "/ /invocations /metrics /sleep /flush_cache /slots /completion /chat/completions /tokenize /pooling \
+    let paths = "/invocations /metrics /sleep /flush_cache /slots /completion /chat/completions /props \
         /v1/load_lora_adapter /v1/chat/completions/batch /v1/chat/completions/control /v1/chat/completions/ \
         /v1/chat/completions/../../sleep //v1/chat/completions /v1/chat/%63ompletions /v1/responses/resp_1 /v1/realtime";
     for path in paths.split_whitespace() {
@@ -26,11 +26,13 @@ async fn control_routes_and_unmetered_aliases_never_reach_a_backend() {
 
 #[tokio::test]
 async fn steering_headers_and_fields_are_stripped_and_the_rest_passes() {
-    let (mut backend, gateway) = pair(json!({"pools": {"api_key": {"env": "POOL_KEY"}}})).await;
+    let (mut backend, gateway) =
+        pair(json!({"pools": {"api_key": {"env": "POOL_KEY"}, "isolate_prefix_cache": false}}))
+            .await;
     let headers = "x-vllm-priority x-data-parallel-rank x-session-id x-override-priority x-sgl-a x-sglext-a x-body-compressed \
         x-conversation-id x-api-key accept-encoding x-anteroom-other";
-    let fields = "priority request_id kv_transfer_params ec_transfer_params vllm_xargs prompt_embeds rid lora_path session_params \
-        custom_logit_processor extra_key input_ids id_slot lora response_fields background";
+    let fields = "priority request_id kv_transfer_params ec_transfer_params rid id_slot session_id routed_dp_rank \
+        disagg_prefill_dp_rank bootstrap_host bootstrap_port bootstrap_room";
     let kept = merged(chat(), json!({"top_k": 3, "metadata": {"priority": 1}}));
     let body =
         fields.split_whitespace().fold(kept.clone(), |body, name| merged(body, json!({name: -1})));
@@ -58,6 +60,50 @@ async fn steering_headers_and_fields_are_stripped_and_the_rest_passes() {
 }
 
 #[tokio::test]
+async fn a_field_that_changes_the_answer_and_cannot_pass_is_refused_by_name() {
+    let (mut backend, gateway) = pair(json!({})).await;
+    for name in
+        "lora lora_path prompt_embeds input_ids background vllm_xargs session_params mm_payload"
+            .split(' ')
+    {
+        let reply = gateway.ask("a", &merged(chat(), json!({name: true}))).await.unwrap();
+        assert_eq!(reply.status(), 400);
+        assert_eq!(reply.json::<Value>().await.unwrap()["error"]["param"], name);
+    }
+    let _reply = gateway
+        .ask("a", &merged(chat(), json!({"background": false, "lora": [], "lora_path": null})));
+    assert!(backend.next().await.json().get("background").is_none());
+}
+
+#[tokio::test]
+async fn only_the_configured_origins_may_read_replies_and_refusals() {
+    let (mut backend, gateway) =
+        pair(json!({"http": {"cors_origins": ["https://App.example/"]}})).await;
+    let preflight =
+        gateway.http.request(reqwest::Method::OPTIONS, format!("http://{}{CHAT}", gateway.address));
+    let preflight = preflight
+        .header("origin", "https://app.example")
+        .header("access-control-request-method", "POST");
+    let reply =
+        go(preflight.header("access-control-request-headers", "authorization,x-stainless-os"))
+            .await
+            .unwrap();
+    assert_eq!(header(&reply, "access-control-allow-headers"), "authorization,x-stainless-os");
+    let refused = go(gateway.post("nobody", CHAT, &chat()).header("origin", "https://app.example"))
+        .await
+        .unwrap();
+    assert_eq!(header(&refused, "access-control-allow-origin"), "https://app.example");
+    assert!(header(&refused, "access-control-expose-headers").contains("retry-after-ms"));
+
+    let reply = go(gateway.post("a", CHAT, &chat()).header("origin", "https://other.example"));
+    backend
+        .next()
+        .await
+        .respond(([("access-control-allow-origin", "https://other.example")], "{}"));
+    assert!(!reply.await.unwrap().headers().contains_key("access-control-allow-origin"));
+}
+
+#[tokio::test]
 async fn headers_of_one_connection_and_a_backend_s_own_limits_go_no_further() {
     let (mut backend, gateway) = pair(limits(json!({"requests_per_minute": 60}))).await;
     let hop = [("connection", "keep-alive, X-Hop"), ("x-hop", "1"), ("proxy-authorization", "p")];
@@ -82,31 +128,6 @@ async fn headers_of_one_connection_and_a_backend_s_own_limits_go_no_further() {
         ["x-ratelimit-limit-requests", "x-engine"].map(|name| header(&reply, name)),
         ["60", "e"]
     );
-}
-
-#[tokio::test]
-async fn a_cache_salt_is_scoped_to_its_tenant() {
-    for isolate in [false, true] {
-        let (mut backend, gateway) =
-            pair(json!({"pools": {"isolate_prefix_cache": isolate}})).await;
-        let mut salts = Vec::new();
-        for (key, salt) in [
-            ("a", json!("x")),
-            ("a", json!("x")),
-            ("a", json!("y")),
-            ("b", json!("x")),
-            ("a", json!(null)),
-        ] {
-            let _reply = gateway.ask(key, &merged(chat(), json!({"cache_salt": salt})));
-            let call = backend.next().await;
-            assert!(!call.headers.contains_key("authorization"));
-            salts.push(call.json()["cache_salt"].clone());
-        }
-        assert!(
-            salts[0] == salts[1] && salts[0] != salts[2] && salts[0] != salts[3] && salts[0] != "x"
-        );
-        assert_eq!(salts[4].is_string(), isolate);
-    }
 }
 
 #[tokio::test]

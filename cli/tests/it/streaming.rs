@@ -15,7 +15,7 @@ async fn each_event_is_passed_on_before_the_next_exists() {
 
 #[tokio::test]
 async fn large_bodies_arrive_intact_and_a_reply_is_not_held() {
-    let (mut backend, gateway) = pair(json!({})).await;
+    let (mut backend, gateway) = pair(json!({"pools": {"isolate_prefix_cache": false}})).await;
     let body = json!({"input": "é\n".repeat(500_000)});
     let reply = go(gateway.post("a", "/v1/embeddings", &body));
     let call = backend.next().await;

@@ -39,9 +39,14 @@ pub fn router(
         file.read().map_or(Digest([0; 32]), |token| Digest::of(token.as_bytes()))
     };
     let token = Arc::new(move || token.as_ref().map(digest));
-    let guard = Guard { token, is_loopback, setting: "--admin-token-file" };
-    let guarded = guard.around(data, Page::Controller);
-    guarded.route("/readyz", get(ready)).route("/metrics", get(metrics)).with_state(cluster)
+    let guard = Guard {
+        token,
+        is_loopback,
+        has_public_metrics: Arc::new(|| false),
+        setting: "--admin-token-file",
+    };
+    let guarded = guard.around(data, get(metrics), Page::Controller);
+    guarded.route("/readyz", get(ready)).with_state(cluster)
 }
 
 async fn ready(State(cluster): Shared) -> (StatusCode, String) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anteroom_admin::bearer;
-use anteroom_config::Digest;
+use anteroom_config::{Config, Digest};
 use foldhash::{HashMap, fast::RandomState};
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use http::header::AUTHORIZATION;
@@ -22,13 +22,20 @@ const DELAY: Duration = Duration::from_secs(1);
 /// Addresses are hashed into this many counters, which bounds the limiter's memory.
 const COUNTERS: u64 = 16_384;
 
-#[derive(Default)]
 pub struct Keys {
+    /// Whether any key is configured, a revoked one included.
+    has_any: bool,
     callers: HashMap<Digest, Arc<Caller>>,
     anonymous: Option<Arc<Caller>>,
 }
 
 impl Keys {
+    pub fn new(config: &Config) -> Self {
+        let mut keys = config.tenants.iter().flat_map(|tenant| &tenant.keys);
+        let has_any = keys.any(|key| key.sha256.is_some() || key.is_revoked());
+        Self { has_any, callers: HashMap::default(), anonymous: None }
+    }
+
     /// With no digest, the caller is the anonymous one.
     pub fn insert(&mut self, digest: Option<Digest>, caller: Caller) {
         match digest {
@@ -44,7 +51,7 @@ impl Keys {
         let authorization = headers.get(AUTHORIZATION).and_then(|value| bearer(value.as_bytes()));
         let given = [authorization, headers.get("x-api-key").map(HeaderValue::as_bytes)];
         let known = given.iter().flatten().find_map(|key| self.callers.get(&Digest::of(key)));
-        let is_keyless = self.callers.is_empty() || given == [None, None];
+        let is_keyless = !self.has_any || given == [None, None];
         known.or(self.anonymous.as_ref().filter(|_| is_keyless)).cloned()
     }
 }

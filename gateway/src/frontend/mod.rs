@@ -2,38 +2,58 @@
 //! it to the lifecycle.
 
 mod auth;
+mod cors;
+mod head;
 mod models;
 
+use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use anteroom_protocol::{Dialect, MODELS, Route};
-use arc_swap::ArcSwap;
+use anteroom_admission::Seconds;
+use anteroom_protocol::{Api, Dialect, MODELS, Route};
+use arc_swap::{ArcSwap, ArcSwapOption};
 use bytes::Bytes;
+use futures_util::FutureExt;
+use http::header::UPGRADE;
 use http::request::Parts;
 use http::{HeaderMap, Method, Request, Response, StatusCode};
 use http_body::Body;
+use tower::{Layer, ServiceExt, service_fn};
 use tower_http::BoxError;
+use tower_http::cors::CorsLayer;
 
 use self::auth::FailureLimiter;
 pub use self::auth::Keys;
+pub use self::head::{MAX_HEADER_BYTES, check as check_head};
 use crate::lifecycle::{
     Call, Caller, Lifecycle, Rejection, ReplyBody, RoutingTable, json_response, whole_body,
 };
 use crate::telemetry::{Outcome, Record, Telemetry};
+use crate::upstream::Backend;
 
 /// One configuration, indexed for requests. A reload swaps it whole.
 pub struct Tables {
-    pub keys: Keys,
+    keys: Keys,
     pub routing: Arc<RoutingTable>,
+    cors: Option<CorsLayer>,
+}
+
+impl Tables {
+    pub fn new(keys: Keys, routing: Arc<RoutingTable>) -> Self {
+        Self { keys, cors: cors::layer(&routing.config.http.cors_origins), routing }
+    }
 }
 
 /// What the server knows of a request's client.
+#[derive(Clone)]
 pub struct Peer {
     pub address: Option<IpAddr>,
     /// Set before the server drops a request because its client is too slow.
     pub timed_out: Arc<AtomicBool>,
+    /// Set by the frontend once the connection has carried a valid key.
+    pub is_known: Arc<AtomicBool>,
 }
 
 pub struct Frontend {
@@ -41,7 +61,10 @@ pub struct Frontend {
     lifecycle: Arc<Lifecycle>,
     telemetry: Arc<Telemetry>,
     failures: FailureLimiter,
-    is_draining: AtomicBool,
+    /// The most requests at once, each of which needs a connection to a backend.
+    max_requests: usize,
+    /// While it drains: how long it expects to be away.
+    away_for: ArcSwapOption<Seconds>,
 }
 
 /// What a request's method and path ask for.
@@ -49,12 +72,16 @@ enum Endpoint<'a> {
     Inference(Route),
     /// All of the caller's models, or the one with this percent-encoded id.
     Models(Option<&'a str>),
+    /// TGI's clients ask this of the server that they talk to.
+    Health,
 }
 
 impl<'a> Endpoint<'a> {
     fn find(method: &Method, path: &'a str) -> Option<Self> {
         match *method {
-            Method::POST => Route::find(path).map(Self::Inference),
+            Method::POST => Route::find(path).filter(|it| it.api != Api::Info).map(Self::Inference),
+            Method::GET if path == "/info" => Route::find(path).map(Self::Inference),
+            Method::GET if path == "/health" => Some(Self::Health),
             Method::GET if path == MODELS => Some(Self::Models(None)),
             Method::GET => Some(Self::Models(Some(path.strip_prefix(MODELS)?.strip_prefix('/')?))),
             _ => None,
@@ -66,6 +93,7 @@ impl<'a> Endpoint<'a> {
         match self {
             Self::Inference(route) => route.path,
             Self::Models(_) => MODELS,
+            Self::Health => "/health",
         }
     }
 }
@@ -76,9 +104,14 @@ enum Handled {
 }
 
 impl Frontend {
-    pub fn new(tables: Tables, lifecycle: Arc<Lifecycle>, telemetry: Arc<Telemetry>) -> Self {
+    pub fn new(
+        tables: Tables,
+        lifecycle: Arc<Lifecycle>,
+        telemetry: Arc<Telemetry>,
+        max_requests: usize,
+    ) -> Self {
         let (tables, failures) = (ArcSwap::from_pointee(tables), FailureLimiter::default());
-        Self { tables, lifecycle, telemetry, failures, is_draining: false.into() }
+        Self { tables, lifecycle, telemetry, failures, max_requests, away_for: None.into() }
     }
 
     pub fn routing(&self) -> Arc<RoutingTable> {
@@ -89,12 +122,24 @@ impl Frontend {
         self.tables.store(Arc::new(tables));
     }
 
-    /// From now on, new requests are refused.
-    pub fn drain(&self) {
-        self.is_draining.store(true, Relaxed);
+    /// From now on, new requests are refused, and told to come back after `away_for` and a restart.
+    pub fn drain(&self, away_for: Seconds) {
+        self.away_for.store(Some(Arc::new(away_for)));
     }
 
     pub async fn handle<B>(&self, request: Request<B>, peer: Peer) -> Response<ReplyBody>
+    where
+        B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
+        let Some(cors) = self.tables.load().cors.clone() else {
+            return self.answer(request, peer).await;
+        };
+        let answer = |request| self.answer(request, peer.clone()).map(Ok::<_, Infallible>);
+        let Ok(response) = Box::pin(cors.layer(service_fn(answer)).oneshot(request)).await;
+        response
+    }
+
+    async fn answer<B>(&self, request: Request<B>, peer: Peer) -> Response<ReplyBody>
     where
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
@@ -102,7 +147,11 @@ impl Frontend {
         let mut record = Record::begin(self.telemetry.clone(), peer.timed_out);
         record.client_id = client_request_id(&head.headers);
         let dialect = dialect_of(&head);
-        let response = match self.dispatch(head, &mut record) {
+        let handled = self.dispatch(head, dialect, &mut record);
+        if record.caller.is_some() {
+            peer.is_known.store(true, Relaxed);
+        }
+        let response = match handled {
             Ok(Handled::Call(call)) => {
                 return self.lifecycle.clone().respond(call, body, record).await;
             }
@@ -123,19 +172,45 @@ impl Frontend {
         response.map(whole_body)
     }
 
-    fn dispatch(&self, head: Parts, record: &mut Record) -> Result<Handled, Rejection> {
+    fn dispatch(
+        &self,
+        head: Parts,
+        dialect: Dialect,
+        record: &mut Record,
+    ) -> Result<Handled, Rejection> {
+        head::check(head.version, &head.uri, &head.headers)?;
+        // Codex takes this status, and no other, to mean that it should use HTTP.
+        if head
+            .headers
+            .get(UPGRADE)
+            .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"))
+        {
+            return Err(Rejection::WebSocket);
+        }
         let endpoint =
             Endpoint::find(&head.method, head.uri.path()).ok_or(Rejection::UnknownRoute)?;
         record.route = endpoint.name();
-        if self.is_draining.load(Relaxed) {
-            return Err(Rejection::Draining);
+        if let Some(away_for) = self.away_for.load().as_deref() {
+            return Err(Rejection::Draining(*away_for));
         }
         let tables = self.tables.load();
         let caller: Arc<Caller> =
             tables.keys.authenticate(&head.headers).ok_or(Rejection::InvalidKey)?;
         record.caller = Some(caller.identity.clone());
         Ok(match endpoint {
-            Endpoint::Models(id) => Handled::Answer(models::answer(&tables.routing, &caller, id)?),
+            Endpoint::Models(id) => {
+                Handled::Answer(models::answer(&tables.routing, &caller, id, dialect)?)
+            }
+            Endpoint::Health => {
+                let mut pools = tables.routing.pools.iter();
+                let is_serving = pools.any(|pool| pool.backends.find(Backend::is_up).is_some());
+                Handled::Answer(
+                    is_serving.then(|| serde_json::json!({})).ok_or(Rejection::Unserved)?,
+                )
+            }
+            Endpoint::Inference(_) if self.telemetry.active_requests() > self.max_requests => {
+                return Err(Rejection::Full(rand::random_range(0.5..2.0)));
+            }
             Endpoint::Inference(route) => Handled::Call(Call {
                 caller,
                 route,

@@ -81,8 +81,9 @@ impl Answer {
 
     async fn continuation(&mut self, request: &Prepared, backend: &Backend) -> Option<Bytes> {
         let (splicer, body) = (&mut self.stream.as_mut()?.splicer, request.body.concat());
-        let counted = backend.count_tokens(request.model_name.as_deref(), &splicer.prefix()).await;
-        let continuation = Continuation::of(&inspect(request.kind.route.api, &body).ok()?)?;
+        let counted =
+            backend.count_tokens(request.model_name.as_deref(), splicer.prefix().into()).await;
+        let continuation = Continuation::of(&inspect(request.request_api(), &body).ok()?)?;
         splicer.next_leg(&continuation, &body, counted.unwrap_or(splicer.text_events()))
     }
 
@@ -143,13 +144,13 @@ impl Answer {
     }
 
     /// Whether a request that ends with this error pays for its tokens. It does if its client got some of
-    /// the output, or if its own limit stopped it.
+    /// the output and no backend is at fault, or if its own limit stopped it.
     pub fn is_chargeable(&self, error: &Rejection, request: &Prepared, reply: &Reply) -> bool {
         let has_output = match self.stream {
             Some(_) => !request.is_assembled && self.delivered() != Delivered::Nothing,
             None => reply.has_begun() && !reply.is_event_stream(),
         };
-        has_output
+        (has_output && !matches!(error, Rejection::BackendError(_) | Rejection::BackendTimeout))
             || matches!(error, Rejection::Refused(Refusal { reason: Reason::RateTokens, .. }))
     }
 }

@@ -84,6 +84,15 @@ pub async fn attempt(
     let Some(backend) = request.backends.get(permit.backend()) else {
         return Attempt::Declined(Reason::NoBackend);
     };
+    if backend.is_unread() {
+        Box::pin(reply.keep_alive(backend.refresh_models())).await;
+    }
+    if lacks_model(&backend, request) {
+        return Attempt::Declined(Reason::NoBackend);
+    }
+    let edits = request.edits(&backend);
+    permit.record().hides_cache = edits.hides_cache;
+    reply.edit(edits);
     loop {
         // Boxed, so that a stream does not keep this future's memory for its whole life.
         let response =
@@ -108,9 +117,16 @@ pub async fn attempt(
         if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             return Attempt::Declined(Reason::Overloaded);
         }
+        // It may have unloaded an adapter since it was last asked.
+        if status == StatusCode::NOT_FOUND && request.backends.has_several() {
+            Box::pin(backend.refresh_models()).await;
+            if lacks_model(&backend, request) {
+                return Attempt::Declined(Reason::NoBackend);
+            }
+        }
         let needs_stream = reply.is_event_stream() || answer.stream.is_some();
         if !needs_stream && !status.is_server_error() && status != StatusCode::UNAUTHORIZED {
-            return Box::pin(whole::relay(request, response, permit, reply)).await;
+            return Box::pin(whole::relay(request, &backend, response, permit, reply)).await;
         }
         let rejection = Box::pin(explain(status, response.into_body())).await;
         return if needs_stream {
@@ -119,6 +135,10 @@ pub async fn attempt(
             Attempt::Failed(rejection)
         };
     }
+}
+
+fn lacks_model(backend: &Backend, request: &Prepared) -> bool {
+    request.kind.model.as_ref().is_some_and(|model| !backend.may_have(model))
 }
 
 /// Returns when the reply's headers have come.
@@ -139,7 +159,9 @@ async fn send(
         permit.cannot_continue();
     }
     permit.settle_as(Ending::Interrupted(None));
-    let post = backend.post(connection, request.kind.route.path, &request.headers, &body);
+    let source =
+        request.source.as_ref().ok_or_else(|| Attempt::Interrupted(Cut::started_again()))?;
+    let post = backend.post(connection, request.kind.route, &source.headers, &body, request.sender);
     let explain = |failure| match failure {
         Failure::Unreachable => Attempt::Declined(Reason::NoBackend),
         Failure::Timeout => Attempt::Failed(Rejection::BackendTimeout),
@@ -164,15 +186,21 @@ async fn unless_interrupted<T>(
 
 /// Turns a backend's failure into ours, with its own words where it gave any.
 async fn explain(status: StatusCode, mut body: ResponseBody) -> Rejection {
+    // "Not implemented" is about the request, not the backend's health.
+    if status != StatusCode::NOT_IMPLEMENTED
+        && (status.is_server_error() || status == StatusCode::UNAUTHORIZED)
+    {
+        body.judge(false);
+    }
     if status == StatusCode::UNAUTHORIZED {
         return backend_error(
             "The model server refused the gateway's key. The operator must set the pool's `api_key`.",
         );
     }
-    let said = body.collect(MAX_ERROR_BYTES).await.ok().and_then(|error| error_message(&error));
-    // "Not implemented" is about the request, not the backend's health.
-    if status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED {
-        body.failed();
-    }
+    let said = body
+        .collect(MAX_ERROR_BYTES, std::future::pending::<()>())
+        .await
+        .ok()
+        .and_then(|(error, _)| error_message(&error));
     Rejection::from_backend(&format!("answered {}", status.as_u16()), said.as_deref())
 }

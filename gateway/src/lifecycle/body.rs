@@ -70,7 +70,7 @@ impl Drop for Allocation {
 /// Refuses a large body unread if its request would be refused whatever it says. Memory is counted
 /// as the body arrives, so a large `Content-Length` alone holds none of it.
 pub async fn read(
-    Lifecycle { scheduler, body_memory }: &Lifecycle,
+    Lifecycle { scheduler, body_memory, .. }: &Lifecycle,
     call: &Call,
     class: &str,
     body: impl Body<Data = Bytes, Error: Into<BoxError>>,
@@ -83,13 +83,13 @@ pub async fn read(
         return Err(Rejection::BodyTooLarge(limits.max_body_bytes));
     }
     if declared.is_none_or(|length| length > SMALL_BODY)
+        && !call.route.api.is_light()
         && let Some(refusal) = scheduler.precheck(key, class, &pools(), length)
     {
         return Err(refusal.into());
     }
 
-    let out_of_memory =
-        || Rejection::OutOfMemory(scheduler.retry_after_unread(key, class, &pools()));
+    let out_of_memory = || Rejection::Full(scheduler.retry_after_unread(key, class, &pools()));
     let mut allocation = Allocation::new(body_memory, call);
     if !allocation.has_room_for(length) {
         return Err(out_of_memory());

@@ -1,7 +1,7 @@
 //! Which headers pass through the gateway in each direction, and those that it adds.
 
 use anteroom_admission::{BucketLevel, Seconds};
-use anteroom_protocol::Dialect;
+use anteroom_protocol::{Api, Dialect};
 use http::header::{CACHE_CONTROL, CONNECTION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -15,6 +15,7 @@ const REQUEST_ID: HeaderName = name("x-request-id");
 const ANTHROPIC_REQUEST_ID: HeaderName = name("request-id");
 const QUEUE_MS: HeaderName = name("x-anteroom-queue-ms");
 const DRY_RUN: HeaderName = name("x-anteroom-dry-run");
+pub const MODEL: HeaderName = name("x-anteroom-model");
 const BUFFERING: HeaderName = name("x-accel-buffering");
 const REQUEST_LIMIT: [HeaderName; 3] = [
     name("x-ratelimit-limit-requests"),
@@ -27,12 +28,27 @@ const TOKEN_LIMIT: [HeaderName; 3] = [
     name("x-ratelimit-reset-tokens"),
 ];
 
+/// The reply headers that a page from another origin may read.
+pub fn exposed() -> Vec<HeaderName> {
+    let retries = ["retry-after", "retry-after-ms", "x-should-retry"];
+    let usage = ["x-prompt-tokens", "x-generated-tokens", "x-compute-tokens"];
+    let own = [REQUEST_ID, ANTHROPIC_REQUEST_ID, QUEUE_MS, DRY_RUN, MODEL];
+    retries
+        .into_iter()
+        .chain(usage)
+        .map(name)
+        .chain(own)
+        .chain(REQUEST_LIMIT)
+        .chain(TOKEN_LIMIT)
+        .collect()
+}
+
 /// Every header is compared with every name in `Connection`, so only so many are read. Real lists have two.
 const MAX_CONNECTION_OPTIONS: usize = 16;
 
 /// What a backend gets of a client's headers. The values are copies, so that they do not keep the
 /// connection's read buffer in memory.
-pub fn for_backend(client: &HeaderMap, record: &Record) -> HeaderMap {
+pub fn for_backend(client: &HeaderMap, api: Api, record: &Record) -> HeaderMap {
     let options = connection_options(client);
     let mut passed = HeaderMap::with_capacity(client.len() + 4);
     for (name, value) in client {
@@ -43,7 +59,9 @@ pub fn for_backend(client: &HeaderMap, record: &Record) -> HeaderMap {
             passed.append(name, copy);
         }
     }
-    passed.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    let form =
+        client.get(CONTENT_TYPE).filter(|_| api == Api::Audio).and_then(|it| it.to_str().ok());
+    insert_text(&mut passed, CONTENT_TYPE, form.unwrap_or("application/json"));
     insert_text(&mut passed, REQUEST_ID, record.id.as_str());
     passed
 }
@@ -51,9 +69,10 @@ pub fn for_backend(client: &HeaderMap, record: &Record) -> HeaderMap {
 /// Removes the backend's headers that the client must not see, and keeps proxies from buffering a stream.
 pub fn for_client(headers: &mut HeaderMap) {
     let options = connection_options(headers);
-    // A backend's own limits would be taken for the client's.
+    // A backend's own limits would be taken for the client's, and llama.cpp allows every origin.
     let is_removed = |name: &&HeaderName| {
-        is_hop_by_hop(name, &options) || name.as_str().starts_with("x-ratelimit-")
+        is_hop_by_hop(name, &options)
+            || ["x-ratelimit-", "access-control-"].iter().any(|it| name.as_str().starts_with(it))
     };
     for name in headers.keys().filter(is_removed).cloned().collect::<Vec<_>>() {
         headers.remove(name);
@@ -88,8 +107,12 @@ pub fn is_event_stream(headers: &HeaderMap) -> bool {
     headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
 }
 
-fn insert_text(headers: &mut HeaderMap, name: HeaderName, text: &str) {
-    if let Ok(value) = HeaderValue::from_str(text) {
+pub fn is_binary(headers: &HeaderMap) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|kind| kind == "application/octet-stream")
+}
+
+pub fn insert_text(headers: &mut HeaderMap, name: HeaderName, text: &str) {
+    if let Ok(value) = HeaderValue::from_bytes(text.as_bytes()) {
         headers.insert(name, value);
     }
 }

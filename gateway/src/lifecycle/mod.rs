@@ -7,12 +7,17 @@
 mod answer;
 mod attempt;
 mod body;
+mod caller;
 mod headers;
+mod listing;
+mod names;
 mod options;
+mod outgoing;
 mod prepare;
 mod rejection;
 mod reply;
 mod routing;
+mod stored;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -29,12 +34,14 @@ use tower_http::BoxError;
 use self::answer::Answer;
 use self::attempt::{Attempt, attempt};
 pub use self::body::BodyMemory;
+pub use self::caller::Caller;
+pub use self::headers::exposed as exposed_headers;
 use self::options::Options;
-use self::prepare::Prepared;
+use self::prepare::{Prepared, Source};
 pub use self::rejection::Rejection;
 use self::reply::Reply;
 pub use self::reply::{ReplyBody, json_response, whole_body};
-pub use self::routing::{Caller, Pool, RoutingTable};
+pub use self::routing::{Pool, RoutingTable};
 use crate::scheduler::Scheduler;
 use crate::telemetry::Record;
 
@@ -50,6 +57,8 @@ pub struct Call {
 pub struct Lifecycle {
     pub scheduler: Arc<Scheduler>,
     pub body_memory: Arc<BodyMemory>,
+    /// The latest table, for a request that its own has failed. A reload holds the lock from start to end.
+    pub routing: tokio::sync::RwLock<Arc<RoutingTable>>,
 }
 
 impl Lifecycle {
@@ -71,30 +80,80 @@ impl Lifecycle {
             }
             // The request's slot is free and its outcome counted before the client has the last byte.
             drop(record);
-            reply.flush().await;
+            reply.finish().await;
         })
         .await
     }
 
+    /// Tries the request's destinations in turn, until one does not refuse it for lack of capacity.
     async fn serve(
         &self,
-        call: Call,
+        mut call: Call,
         body: impl Body<Data = Bytes, Error: Into<BoxError>>,
         record: &mut Record,
         reply: &mut Reply,
     ) -> Result<(), Rejection> {
         let options = Options::read(&call)?;
         record.class = Some(options.class.clone());
-        let body = Box::pin(body::read(self, &call, &options.class, body)).await?;
+        let (body, allocation) = Box::pin(body::read(self, &call, &options.class, body)).await?;
+        let headers =
+            headers::for_backend(&std::mem::take(&mut call.headers), call.route.api, record);
+        let mut source = Box::new(Source { body, headers, allocation });
 
-        let caller = call.caller.clone();
-        let mut request = Prepared::new(call, &options, body, record)?;
-        let arrival = request.arrival(&caller, &options);
+        let (mut tried, mut first_refusal, mut has_looked_again) = (Vec::new(), None, false);
+        loop {
+            let mut request = match Prepared::new(&call, &options, &source, &tried, record) {
+                Ok(Some(request)) => request,
+                // A backend that has only just been added may turn out to have the model.
+                Err(unknown)
+                    if unknown.is_unserved() && !std::mem::replace(&mut has_looked_again, true) =>
+                {
+                    self.refresh(&mut call).await;
+                    Box::pin(call.routing.probed()).await;
+                    continue;
+                }
+                Ok(None) => return Err(first_refusal.unwrap_or(Rejection::Unserved)),
+                Err(rejection) => return Err(first_refusal.unwrap_or(rejection)),
+            };
+            request.source = Some(source);
+            let Err(rejection) =
+                self.run(&call.caller, &options, &mut request, record, reply).await
+            else {
+                return Ok(());
+            };
+            let may_move = rejection.is_unserved() && !reply.has_begun();
+            source = match request.source.take().filter(|_| may_move) {
+                Some(source) if self.refresh(&mut call).await || request.has_fallback => source,
+                _ => return Err(first_refusal.filter(|_| may_move).unwrap_or(rejection)),
+            };
+            tried.push(request.destination());
+            first_refusal.get_or_insert(rejection);
+            (record.backend, record.settlement) = Default::default();
+            Box::pin(self.scheduler.settled()).await;
+        }
+    }
+
+    /// Gives the call the latest routing table. Returns whether that is another.
+    async fn refresh(&self, call: &mut Call) -> bool {
+        let latest = self.routing.read().await.clone();
+        !Arc::ptr_eq(&std::mem::replace(&mut call.routing, latest), &call.routing)
+    }
+
+    /// Runs the request in one pool, over as many legs as that takes.
+    async fn run(
+        &self,
+        caller: &Caller,
+        options: &Options,
+        request: &mut Prepared,
+        record: &mut Record,
+        reply: &mut Reply,
+    ) -> Result<(), Rejection> {
+        let arrival = request.arrival(caller, options, record.waited.as_secs_f64());
         let mut permit = self.scheduler.admit(&caller.key, arrival, record).await?;
 
         let mut answer = Answer::default();
         let rejection = loop {
-            let granted = match attempt(&mut request, &mut answer, &mut permit, reply).await {
+            let granted = match attempt(request, &mut answer, &mut permit, reply).await {
                 Attempt::Done => return Ok(()),
                 Attempt::Failed(rejection) => break rejection,
                 Attempt::Declined(reason) if !answer.may_requeue(reason) => {
@@ -103,7 +162,7 @@ impl Lifecycle {
                 Attempt::Declined(reason) => {
                     Box::pin(reply.keep_alive(permit.requeue(reason))).await
                 }
-                Attempt::Interrupted(cut) => match answer.after(cut, &request) {
+                Attempt::Interrupted(cut) => match answer.after(cut, request) {
                     Ok(resumption) => Box::pin(reply.keep_alive(permit.resume(resumption))).await,
                     Err(rejection) => break rejection,
                 },
@@ -112,7 +171,7 @@ impl Lifecycle {
                 break answer.denied(denial);
             }
         };
-        if !answer.is_chargeable(&rejection, &request, reply) {
+        if !answer.is_chargeable(&rejection, request, reply) {
             permit.waive_tokens();
         }
         Err(rejection)

@@ -12,12 +12,22 @@ const CLASS: HeaderName = HeaderName::from_static("x-anteroom-class");
 const QUEUE_TIMEOUT: HeaderName = HeaderName::from_static("x-anteroom-queue-timeout-ms");
 /// The official SDKs number their attempts in this.
 const RETRY_COUNT: HeaderName = HeaderName::from_static("x-stainless-retry-count");
+/// Where Claude Code, Codex, Open WebUI and the engines' own clients name a conversation.
+const CONVERSATION: [&str; 6] = [
+    "x-claude-code-session-id",
+    "session_id",
+    "session-id",
+    "x-openwebui-chat-id",
+    "x-session-id",
+    "x-conversation-id",
+];
 
 pub struct Options {
     pub class: Arc<str>,
     pub is_preemptible: bool,
     pub max_wait: Option<Seconds>,
     pub is_retry: bool,
+    pub conversation: Option<Vec<u8>>,
 }
 
 impl Options {
@@ -47,6 +57,13 @@ impl Options {
                 && routing.config.classes[class].is_preemptible(),
             max_wait: max_wait.transpose()?,
             is_retry: text(RETRY_COUNT).is_some_and(|count| count != "0"),
+            conversation: (!routing.config.models.is_empty())
+                .then(|| {
+                    CONVERSATION
+                        .iter()
+                        .find_map(|name| Some(headers.get(*name)?.as_bytes().to_vec()))
+                })
+                .flatten(),
         })
     }
 }

@@ -3,32 +3,47 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use anteroom_admission::{Arrival, Payment, PoolId, Prefix, Shape};
+use anteroom_admission::{Arrival, Payment, PoolId, Prefix, Reach, Seconds, Shape};
 use anteroom_config::Digest;
 use anteroom_protocol::{
-    Api, Continuation, Dialect, EmbeddingParts, RequestSize, as_stream, inspect, rewrite,
+    Api, Continuation, Dialect, Edits, EmbeddingParts, Form, RequestSize, Route, inspect,
 };
 use bytes::Bytes;
 use foldhash::fast::FixedState;
 use http::HeaderMap;
+use http::header::CONTENT_TYPE;
 
 use super::body::Allocation;
 use super::options::Options;
-use super::{Call, Caller, Rejection, headers};
+use super::outgoing::Outgoing;
+use super::routing::{Ask, Choice};
+use super::{Call, Caller, Rejection, stored};
 use crate::telemetry::Record;
-use crate::upstream::{BackendSet, RequestKind};
+use crate::upstream::{Backend, BackendSet, RequestKind, Sender};
 
-/// Answers this short are not preempted once they have begun: they finish almost as soon anyway.
-const SHORT_ANSWER: u64 = 32;
+/// How much of a model name that a client wrote is logged.
+const MAX_LOGGED_NAME: usize = 128;
+
+/// A request as it came. It is kept for as long as it may have to be sent again.
+pub struct Source {
+    pub body: Bytes,
+    /// Those that a backend gets.
+    pub headers: HeaderMap,
+    pub allocation: Allocation,
+}
+
+/// A pool, and the model that it is asked for.
+pub type Destination = (PoolId, Option<Arc<str>>);
 
 pub struct Prepared {
     /// Its route is the one sent to the backend; `/generate` may become `/generate_stream`.
     pub kind: RequestKind,
     pub backends: Arc<BackendSet>,
-    pub headers: HeaderMap,
+    pub sender: Sender,
+    pub source: Option<Box<Source>>,
     /// In pieces, to be sent one after another.
     pub body: Vec<Bytes>,
-    /// What the client sent as `model`.
+    /// What the backend is sent as `model`.
     pub model_name: Option<Arc<str>>,
     /// The reply will carry usage that the client did not ask for.
     pub hides_usage: bool,
@@ -38,96 +53,193 @@ pub struct Prepared {
     pub is_assembled: bool,
     /// It goes on elsewhere if its backend fails.
     pub survives_failures: bool,
+    /// Another destination is left to try if this one refuses it.
+    pub has_fallback: bool,
     /// Present if it is a list of embeddings that is sent in parts.
     pub parts: Option<Box<EmbeddingParts>>,
+    pub shape: Shape,
+    /// The sequences that each prompt gets.
+    pub copies: u64,
+    /// Its `id_suffix` lacks the backend's mark, and `hides_cache` is set if tenants are isolated at all.
+    edits: Box<Edits>,
+    reach: Reach,
+    /// False if its pool has no backend, and one is not worth waiting for.
+    may_wait: bool,
     is_preemptible: bool,
-    allocation: Option<Allocation>,
     pool: PoolId,
-    shape: Shape,
     prefix: Prefix,
-    bytes: u64,
-    streamed: bool,
 }
 
 impl Prepared {
-    /// Also notes the pool and the model in `record`.
+    /// For the first destination that has not been `tried`, if there is one. Notes that in `record`.
     pub fn new(
-        Call { caller, mut route, routing, headers }: Call,
+        call: &Call,
         options: &Options,
-        (body, allocation): (Bytes, Allocation),
+        source: &Source,
+        tried: &[Destination],
         record: &mut Record,
-    ) -> Result<Self, Rejection> {
-        let streaming;
-        let mut inspection = inspect(route.api, &body)?;
-        let (pool, model) = routing.route(&caller, inspection.model.as_deref())?;
+    ) -> Result<Option<Self>, Rejection> {
+        let Call { caller, routing, route, .. } = call;
+        let content_type = source.headers.get(CONTENT_TYPE).and_then(|it| it.to_str().ok());
+        let form = (route.api == Api::Audio)
+            .then(|| Form::parse(content_type.unwrap_or_default(), source.body.clone()));
+        let form = form.transpose()?;
+        let body = match (&form, route.api) {
+            (Some(form), _) => form.as_json(),
+            (None, Api::Info) => Bytes::from_static(b"{}"),
+            (None, _) => source.body.clone(),
+        };
+        let inspection = inspect(route.api, &body)?;
+        let asked = inspection.adapter.as_deref().or(inspection.model.as_deref());
+        record.requested_model = asked.filter(|name| is_fit_to_log(name)).map(Arc::from);
+
+        let tenant_mark = (inspection.api == Api::Responses).then(|| stored::tenant_mark(caller));
+        let previous = inspection.previous_response_id.as_deref().zip(tenant_mark.as_deref());
+        let previous =
+            previous.map(|(id, mark)| stored::read(id, mark, routing.tenants == 1)).transpose()?;
+        let backend_mark = previous.as_ref().and_then(|previous| previous.backend_mark);
+        let conversation = || {
+            let id = options.conversation.clone().unwrap_or_else(|| inspection.conversation());
+            Digest::of(caller.scope(&id).as_bytes())
+        };
+        let ask = Ask {
+            model: inspection.model.as_deref(),
+            is_native: route.api.dialect() == Dialect::Tgi,
+            adapter: inspection.adapter.as_deref(),
+            backend_mark,
+            conversation: &conversation,
+        };
+        let choices = routing.choices(caller, &ask)?;
+        let mut untried =
+            choices.into_iter().filter(|it| !tried.contains(&(it.pool.id, it.model.clone())));
+        let Some(choice) = untried.next() else { return Ok(None) };
+        let Choice { pool, model, .. } = &choice;
         (record.pool, record.model) = (Some(pool.name.clone()), model.clone());
+        (record.billed_as, record.price) = (choice.billed_as.clone(), choice.price);
+        record.requested_model.take_if(|asked| Some(&*asked) == model.as_ref());
 
-        let is_long = inspection.size.output_limit.is_none_or(|limit| limit > SHORT_ANSWER);
-        let continuation =
-            (options.is_preemptible && is_long).then(|| Continuation::of(&inspection));
-        let continuation = continuation.flatten().filter(|continuation| continuation.is_exact);
-        let is_assembled =
-            !inspection.streamed && continuation.as_ref().is_some_and(|it| it.can_be_assembled);
-        streaming = is_assembled.then(|| as_stream(&inspection));
-        if let Some(streaming) = &streaming {
-            route = route.streaming();
-            inspection = inspect(route.api, streaming)?;
-        }
+        let isolates = pool.config.isolate_prefix_cache.unwrap_or(routing.tenants > 1);
+        let salt = inspection
+            .cache_salt
+            .as_deref()
+            .or((isolates && inspection.api.takes_salt()).then_some(""));
+        let salt = salt.map(|salt| caller.scope(salt.as_bytes()));
+        let is_renamed = !ask.is_native
+            && model.as_deref().is_some_and(|model| ask.model.is_some_and(|it| it != model));
+        let stored_mark = tenant_mark.filter(|_| inspection.is_stored());
+        let set = [
+            ("model", model.as_deref().filter(|_| is_renamed).map(str::to_owned)),
+            ("cache_salt", salt.clone()),
+            ("request_id", stored_mark.as_deref().map(stored::new_engine_id)),
+            ("previous_response_id", previous.as_ref().map(|it| it.engine_id.to_owned())),
+        ];
+        let set: Vec<_> =
+            set.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+        let outgoing = match form {
+            Some(form) => Outgoing::of_form(
+                form,
+                &inspection,
+                *route,
+                model.as_deref().filter(|_| is_renamed),
+            ),
+            None => Outgoing::of_json(&body, &inspection, *route, &set, caller, options)?,
+        };
 
-        let generates = route.api.generates();
-        let isolates =
-            pool.config.isolate_prefix_cache && generates && route.api.dialect() != Dialect::Tgi;
-        let salt = inspection.cache_salt.as_deref().or(isolates.then_some(""));
-        let salt = salt.map(|salt| scoped_salt(&caller.identity.tenant, salt));
-        let cache_scope = FixedState::default().hash_one((&model, &salt));
-        let prompt = if generates { &inspection.prompt[..] } else { &[] };
-        let mut pieces = rewrite(streaming.as_ref().unwrap_or(&body), &inspection, salt.as_deref());
-
-        let may_divide = options.is_preemptible && route.api == Api::Embeddings;
-        if may_divide && pieces.len() > 1 {
-            pieces = vec![pieces.concat().into()];
-        }
-        let parts = pieces.first().filter(|_| may_divide).and_then(EmbeddingParts::of);
-        let RequestSize { text_bytes, token_ids, media, output_limit, sequences } = inspection.size;
-        Ok(Self {
-            kind: RequestKind { route, model: model.clone(), has_tools: inspection.has_tools() },
+        let prompt = if inspection.api.generates() { inspection.prompt_text() } else { Vec::new() };
+        let RequestSize { text_bytes, token_ids, media, output_limit, sequences } = outgoing.size;
+        let has_fallback = untried.next().is_some();
+        let is_light = route.api.is_light();
+        Ok(Some(Self {
+            kind: RequestKind {
+                route: outgoing.route,
+                model: model.clone(),
+                has_tools: inspection.has_tools(),
+            },
             backends: pool.backends.clone(),
-            headers: headers::for_backend(&headers, record),
-            body: pieces,
-            model_name: model.or_else(|| inspection.model.as_deref().map(Arc::from)),
-            hides_usage: inspection.adds_usage() && !is_assembled,
-            is_resumable: continuation.is_some() && inspection.streamed,
-            is_assembled,
-            survives_failures: pool.config.continue_streams,
-            parts: parts.map(Box::new),
-            is_preemptible: options.is_preemptible,
-            allocation: Some(allocation),
-            pool: pool.id,
+            sender: Sender {
+                client: caller.client,
+                is_streamed: inspection.streamed || outgoing.is_assembled,
+                is_light,
+            },
+            source: None,
+            body: outgoing.body,
+            model_name: model.clone().or_else(|| ask.model.map(Arc::from)),
+            hides_usage: outgoing.hides_usage,
+            is_resumable: outgoing.is_resumable,
+            is_assembled: outgoing.is_assembled,
+            survives_failures: pool.config.continue_streams && !is_light,
+            has_fallback,
+            parts: outgoing.parts.map(Box::new),
             shape: Shape { text_bytes, token_ids, media, output_limit, sequences },
-            prefix: Prefix::of_text(cache_scope, prompt),
-            bytes: body.len() as u64,
-            streamed: inspection.streamed,
-        })
+            copies: inspection.copies,
+            edits: Box::new(Edits {
+                model: ask
+                    .model
+                    .filter(|_| is_renamed && choice.public.is_some())
+                    .map(str::to_owned),
+                id_suffix: stored_mark,
+                previous_response_id: inspection.previous_response_id.as_deref().map(str::to_owned),
+                hides_cache: isolates && inspection.api.generates(),
+            }),
+            reach: Reach {
+                only: backend_mark.and_then(|mark| pool.backends.find(|it| it.mark == mark)?.id()),
+                avoided: pool.backends.avoided_by(caller.client),
+            },
+            may_wait: (pool.config.is_discovered() && !has_fallback) || !pool.backends.is_empty(),
+            is_preemptible: options.is_preemptible,
+            pool: pool.id,
+            prefix: Prefix::of_text(FixedState::default().hash_one((model, &salt)), &prompt),
+        }))
     }
 
-    /// Call once: the prompt's hashes move into it.
-    pub fn arrival<'a>(&'a mut self, caller: &Caller, options: &'a Options) -> Arrival<'a> {
+    pub fn destination(&self) -> Destination {
+        (self.pool, self.kind.model.clone())
+    }
+
+    /// Call once: the prompt's hashes move into it. `waited` is its time in other pools' queues.
+    pub fn arrival<'a>(
+        &'a mut self,
+        caller: &Caller,
+        options: &'a Options,
+        waited: Seconds,
+    ) -> Arrival<'a> {
         let may_continue = || self.is_resumable && self.backends.may_continue(&self.kind);
+        let max_wait = if self.may_wait { options.max_wait } else { Some(0.0) };
         Arrival {
-            resumable: !self.streamed || self.is_assembled || may_continue(),
+            resumable: !self.sender.is_streamed || self.is_assembled || may_continue(),
             parts: self.parts.as_ref().map_or(1, |parts| parts.count() as u32),
             key: caller.key.id(),
             pool: self.pool,
             class: &options.class,
             model: self.kind.model.as_deref().unwrap_or_default(),
+            reach: std::mem::take(&mut self.reach),
+            is_light: self.sender.is_light,
             shape: self.shape,
             prefix: std::mem::take(&mut self.prefix),
-            bytes: self.bytes,
-            streamed: self.streamed,
-            max_wait: options.max_wait,
+            bytes: self.source.as_ref().map_or(0, |source| source.body.len() as u64),
+            streamed: self.sender.is_streamed,
+            max_wait: max_wait.map(|most| (most - waited).max(0.0)),
             is_retry: options.is_retry,
             payment: Payment::Local,
         }
+    }
+
+    /// What is changed in a reply that comes from this backend.
+    pub fn edits(&self, backend: &Backend) -> Edits {
+        Edits {
+            id_suffix: self
+                .edits
+                .id_suffix
+                .as_ref()
+                .map(|tenant| stored::suffix(&backend.mark, tenant)),
+            hides_cache: self.edits.hides_cache && !backend.honours_salt(self.kind.route.api),
+            ..(*self.edits).clone()
+        }
+    }
+
+    /// The API by which its body is read. That of TGI's `/` is not the one that its reply has.
+    pub fn request_api(&self) -> Api {
+        Route::find(self.kind.route.path).map_or(self.kind.route.api, |route| route.api)
     }
 
     /// The body of a leg that starts from the beginning, or of the next part.
@@ -141,25 +253,25 @@ impl Prepared {
     /// Whether its answer, while that is plain text, can be continued at all.
     pub fn can_be_continued(&self) -> bool {
         let body = self.body.concat();
-        inspect(self.kind.route.api, &body)
-            .is_ok_and(|request| Continuation::of(&request).is_some())
+        inspect(self.request_api(), &body).is_ok_and(|request| Continuation::of(&request).is_some())
     }
 
     /// Whether the body is still in memory, to be sent again.
     pub fn is_kept(&self) -> bool {
-        self.allocation.is_some()
+        self.source.is_some()
     }
 
     /// Counts `bytes` more against the memory for bodies. Returns false, and counts nothing, if memory is short.
     pub fn hold(&mut self, bytes: usize) -> bool {
-        let allocation = self.allocation.as_mut().filter(|allocation| allocation.is_half_free());
+        let allocation =
+            self.source.as_mut().map(|it| &mut it.allocation).filter(|it| it.is_half_free());
         allocation.is_some_and(|allocation| allocation.grow(bytes as u64))
     }
 
     /// A stream has begun. Frees the body, unless it may be needed again and memory is plentiful.
     pub fn trim(&mut self) {
         let is_needed = self.survives_failures || self.is_preemptible;
-        let is_plentiful = self.allocation.as_ref().is_some_and(Allocation::is_half_free);
+        let is_plentiful = self.source.as_ref().is_some_and(|it| it.allocation.is_half_free());
         if !(self.is_assembled || (is_needed && is_plentiful)) {
             self.release();
         }
@@ -167,13 +279,13 @@ impl Prepared {
 
     /// Frees the headers and the body, which can then not be sent again.
     pub fn release(&mut self) {
-        if self.allocation.take().is_some() {
-            (self.headers, self.body, self.parts) = Default::default();
-        }
+        (self.source, self.body, self.parts) = Default::default();
     }
 }
 
-/// A salt that no other tenant can produce, in the characters that vLLM accepts.
-fn scoped_salt(tenant: &str, salt: &str) -> String {
-    Digest::of(format!("{tenant}\n{salt}").as_bytes()).to_string()
+/// People paste keys into the wrong field, and keys are never logged.
+fn is_fit_to_log(model: &str) -> bool {
+    model.len() <= MAX_LOGGED_NAME
+        && !model.starts_with("sk-")
+        && !model.contains(char::is_whitespace)
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use anteroom_admission::{Reason, Refusal, Seconds};
 use anteroom_config::{ByteSize, Span};
-use anteroom_protocol::{ApiError, Dialect, InvalidRequest, MODELS, ROUTES};
+use anteroom_protocol::{Api, ApiError, Dialect, InvalidRequest, MODELS, ROUTES};
 use bytes::Bytes;
 use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Response, StatusCode};
@@ -15,6 +15,8 @@ use crate::telemetry::{Outcome, Record};
 
 /// Stands in for "never" in `Retry-After`.
 const A_DAY: Seconds = 86_400.0;
+/// The official SDKs retry twice, so two such waits must outlast the restart of a gateway or a failover of Redis.
+const RESTART: std::ops::Range<Seconds> = 2.5..4.0;
 /// How much of a backend's error message the client is shown.
 const MAX_QUOTED_CHARS: usize = 500;
 
@@ -28,12 +30,19 @@ pub enum Rejection {
     InvalidKey,
     ModelNotAllowed,
     ModelNotFound,
+    /// No pool serves any target of a public name.
+    Unserved,
+    /// `previous_response_id` names no response of this tenant's on a present backend.
+    ResponseNotFound,
     UnknownRoute,
+    WebSocket,
+    HeadersTooLarge(usize),
     Refused(Refusal),
-    /// Request bodies fill the memory allowed for them. Holds the time until a retry.
-    OutOfMemory(Seconds),
-    Draining,
-    /// Redis is lost, and the gateway is set to refuse.
+    /// The gateway has no memory or no connections for one more request. Holds the time until a retry.
+    Full(Seconds),
+    /// With how long the gateway expects to be away.
+    Draining(Seconds),
+    /// Redis is lost, and the gateway is set to refuse or does not know its share.
     LimitsUnavailable,
     BackendError(Cow<'static, str>),
     BackendTimeout,
@@ -65,7 +74,7 @@ impl From<InvalidRequest> for Rejection {
 }
 
 impl Rejection {
-    pub(super) fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
+    pub fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
         Self::Invalid(InvalidRequest::new(None, message))
     }
 
@@ -76,11 +85,23 @@ impl Rejection {
         Self::BackendError(format!("The model server {did}: {said}").into())
     }
 
+    /// Whether another pool, or a newer configuration, might serve the request.
+    pub(super) fn is_unserved(&self) -> bool {
+        match self {
+            Self::Refused(refusal) => refusal.reason.is_lack_of_capacity(),
+            _ => matches!(self, Self::ModelNotFound | Self::Unserved),
+        }
+    }
+
     pub fn outcome(&self) -> Outcome {
         match self {
             Self::BrokenBody => Outcome::CLIENT_CLOSED,
             _ => Outcome(self.status_and_code().1),
         }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.status_and_code().0
     }
 
     fn status_and_code(&self) -> (StatusCode, &'static str) {
@@ -91,13 +112,19 @@ impl Rejection {
             Self::InvalidKey => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
             Self::ModelNotAllowed => (StatusCode::FORBIDDEN, "model_not_allowed"),
             Self::ModelNotFound => (StatusCode::NOT_FOUND, "model_not_found"),
+            Self::Unserved => (StatusCode::SERVICE_UNAVAILABLE, Reason::NoBackend.code()),
+            Self::ResponseNotFound => (StatusCode::NOT_FOUND, "previous_response_not_found"),
+            Self::WebSocket => (StatusCode::UPGRADE_REQUIRED, "websocket_not_supported"),
+            Self::HeadersTooLarge(_) => {
+                (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "headers_too_large")
+            }
             Self::UnknownRoute => (StatusCode::NOT_FOUND, "unknown_route"),
             Self::Refused(Refusal { reason: Reason::NoBackend, .. }) => {
                 (StatusCode::SERVICE_UNAVAILABLE, Reason::NoBackend.code())
             }
             Self::Refused(refusal) => (StatusCode::TOO_MANY_REQUESTS, refusal.reason.code()),
-            Self::OutOfMemory(_) => (StatusCode::TOO_MANY_REQUESTS, Reason::QueueFull.code()),
-            Self::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
+            Self::Full(_) => (StatusCode::TOO_MANY_REQUESTS, Reason::QueueFull.code()),
+            Self::Draining(_) => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
             Self::LimitsUnavailable => (StatusCode::SERVICE_UNAVAILABLE, "limits_unavailable"),
             Self::BackendError(_) => (StatusCode::BAD_GATEWAY, "backend_error"),
             Self::BackendTimeout => (StatusCode::GATEWAY_TIMEOUT, "backend_timeout"),
@@ -108,11 +135,11 @@ impl Rejection {
         match self {
             Self::Refused(Refusal { reason: Reason::ExceedsLimit, .. }) => None,
             Self::Refused(refusal) => Some(refusal.retry_after.min(A_DAY)),
-            Self::OutOfMemory(wait) => Some(*wait),
-            // The gateway tries Redis twice a second.
-            Self::LimitsUnavailable => Some(rand::random_range(0.5..2.0)),
-            // Another gateway can take it at once.
-            Self::Draining => Some(rand::random_range(0.05..0.5)),
+            Self::Full(wait) => Some(*wait),
+            Self::LimitsUnavailable | Self::Unserved => Some(rand::random_range(RESTART)),
+            Self::Draining(away) => {
+                Some((away + rand::random_range(RESTART)).min(Refusal::LONGEST_OBEYED))
+            }
             _ => None,
         }
     }
@@ -128,13 +155,20 @@ impl Rejection {
             }
             Self::ModelNotAllowed => format!("This key may not use that model. Name one from GET {MODELS}.").into(),
             Self::ModelNotFound => format!("No such model is served here. Name one from GET {MODELS}.").into(),
+            Self::Unserved => "No server for this model is available. Retry shortly.".into(),
+            Self::ResponseNotFound => {
+                "`previous_response_id` names no stored response that is still there. Send the whole conversation.".into()
+            }
+            Self::WebSocket => "WebSockets are not served. Use POST, and ask for a stream.".into(),
+            Self::HeadersTooLarge(limit) => format!("The headers are over the limit of {limit} bytes.").into(),
             Self::UnknownRoute => {
-                let paths = ROUTES.map(|route| route.path).join(", ");
+                let posted = ROUTES.iter().filter(|route| route.api != Api::Info);
+                let paths = posted.map(|route| route.path).collect::<Vec<_>>().join(", ");
                 format!("No such route. Use GET {MODELS}, or POST to {paths}.").into()
             }
             Self::Refused(refusal) => advice(refusal).into(),
-            Self::OutOfMemory(_) => "The gateway's memory for requests is full. Retry after the time in Retry-After.".into(),
-            Self::Draining => "This gateway is shutting down. Retry on a new connection.".into(),
+            Self::Full(_) => "The gateway holds as many requests as it can. Retry after the time in Retry-After.".into(),
+            Self::Draining(_) => "This gateway is shutting down. Retry on a new connection.".into(),
             Self::LimitsUnavailable => "The gateway cannot check this key's limits just now. Retry shortly.".into(),
             Self::BackendTimeout => "The model server stopped answering. Retry, or ask for less output.".into(),
         }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::pin::pin;
 use std::time::Duration;
 
-use anteroom_protocol::{Api, Dialect};
+use anteroom_protocol::{Api, Dialect, Edits, ReplyEditor, ResponseTrail};
 use async_fn_stream::{StreamEmitter, fn_stream};
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -49,6 +49,10 @@ pub struct Reply {
     /// Written and not yet flushed: at most a head and a few pieces.
     unsent: VecDeque<Part>,
     error_channel: ErrorChannel,
+    /// Present if the reply is edited, with the state of one that is not a stream.
+    editing: Option<Box<(Edits, ReplyEditor)>>,
+    /// Present in a stream of the Responses API.
+    trail: Option<Box<ResponseTrail>>,
 }
 
 impl Reply {
@@ -63,6 +67,8 @@ impl Reply {
                 emitter,
                 unsent: VecDeque::new(),
                 error_channel: ErrorChannel::Response,
+                editing: None,
+                trail: None,
             })
         }));
         let (status, headers) = match parts.next().await {
@@ -76,15 +82,49 @@ impl Reply {
         response(status, headers, StreamBody::new(frames).boxed_unsync())
     }
 
+    /// Sets what is changed in the backend's reply. Once it has begun, it can only come to hide more.
+    pub fn edit(&mut self, edits: Edits) {
+        match &mut self.editing {
+            Some(editing) if !matches!(self.error_channel, ErrorChannel::Response) => {
+                editing.0.hides_cache |= edits.hides_cache
+            }
+            editing => {
+                *editing = (!edits.is_empty()).then(|| Box::new((edits, ReplyEditor::default())))
+            }
+        }
+    }
+
+    /// Whether the body may differ in length from the backend's.
+    pub fn is_edited(&self) -> bool {
+        self.editing.is_some()
+    }
+
     /// Writes the head, with the gateway's own headers added.
     pub fn begin(&mut self, status: StatusCode, mut headers: HeaderMap, record: &mut Record) {
         record.status = Some(status);
         headers::add_own(&mut headers, record, self.api.dialect());
+        record
+            .model
+            .iter()
+            .for_each(|model| headers::insert_text(&mut headers, headers::MODEL, model));
+        self.editing.take_if(|_| headers::is_binary(&headers));
         self.unsent.push_back(Part::Head(status, headers));
         self.error_channel = ErrorChannel::None;
     }
 
+    /// Writes a piece of the backend's reply.
     pub fn push(&mut self, data: Bytes) {
+        let is_events = self.is_event_stream();
+        let data = match self.editing.as_deref_mut() {
+            Some((edits, _)) if is_events => edits.events(data),
+            Some((edits, editor)) => editor.feed(edits, &data).into(),
+            None => data,
+        };
+        self.trail.iter_mut().for_each(|trail| trail.feed(&data));
+        self.push_own(data);
+    }
+
+    fn push_own(&mut self, data: Bytes) {
         self.unsent.extend((!data.is_empty()).then_some(Part::Data(data)));
     }
 
@@ -92,6 +132,7 @@ impl Reply {
     pub fn begin_events(&mut self, status: StatusCode, headers: HeaderMap, record: &mut Record) {
         self.begin(status, headers, record);
         self.error_channel = ErrorChannel::Event;
+        self.trail = (self.api == Api::Responses).then(Box::default);
     }
 
     /// Writes a whole reply, with what the client gets of a backend's headers.
@@ -102,6 +143,9 @@ impl Reply {
         body: Bytes,
         record: &mut Record,
     ) {
+        let is_edited = status.is_success() && !headers::is_binary(&headers);
+        let editing = self.editing.take().filter(|_| is_edited);
+        let body = editing.map_or(body.clone(), |editing| editing.0.whole(body));
         headers::for_client(&mut headers);
         headers.extend(
             (status != StatusCode::NO_CONTENT).then(|| (CONTENT_LENGTH, body.len().into())),
@@ -132,7 +176,7 @@ impl Reply {
             self.flush().await;
             match timeout(KEEP_ALIVE_INTERVAL, &mut work).await {
                 Ok(output) => return output,
-                Err(_) => self.push(Bytes::from_static(b": keep-alive\n\n")),
+                Err(_) => self.push_own(Bytes::from_static(b": keep-alive\n\n")),
             }
         }
         work.await
@@ -146,9 +190,20 @@ impl Reply {
                 let (head, body) = rejection.response(self.api.dialect(), record).into_parts();
                 self.unsent.extend([Part::Head(head.status, head.headers), Part::Data(body)]);
             }
-            ErrorChannel::Event => self.push(rejection.error(record.id.as_str()).event(self.api)),
+            ErrorChannel::Event => {
+                let trail = self.trail.take().unwrap_or_default();
+                self.push_own(rejection.error(record.id.as_str()).event(self.api, &trail));
+            }
             ErrorChannel::None => self.unsent.push_back(Part::BrokeOff),
         }
+    }
+
+    /// Writes what the API needs after the backend's last event, and flushes.
+    pub async fn finish(mut self) {
+        let completion =
+            self.trail.take().filter(|_| self.is_event_stream()).map(|trail| trail.completion());
+        self.push_own(completion.unwrap_or_default());
+        self.flush().await;
     }
 
     /// Returns when the client has taken all that was written.

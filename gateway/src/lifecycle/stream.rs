@@ -34,7 +34,8 @@ impl Stream {
         let api = request.kind.route.api;
         Box::new(Self {
             splicer: Splicer::new(api),
-            meter: EventMeter::new(api, request.hides_usage),
+            meter: EventMeter::new(api, request.hides_usage)
+                .of_sequences(request.shape.sequences, request.copies),
             assembler: request.is_assembled.then(|| Box::new(Assembler::new(api))),
         })
     }
@@ -62,6 +63,12 @@ impl Stream {
         let tokens_before = self.tokens();
         let failure = loop {
             self.update(permit, false);
+            match self.meter.error {
+                // Clients often hang up at the last event, ahead of the end of the body.
+                None if self.meter.is_complete => body.judge(true),
+                Some(StreamError::Other) => body.judge(false),
+                _ => {}
+            }
             match self.splicer.delivered() {
                 _ if self.assembler.is_some() => {}
                 Delivered::Nothing if request.is_kept() => {}
@@ -117,19 +124,23 @@ impl Stream {
             }
             // With no length and no chunking a close looks like a crash, so the last event is required.
             _ if has_ended
-                || (failure.is_none() && self.splicer.is_finished() && !body.ends_by_closing()) =>
+                || (failure.is_none()
+                    && self.splicer.is_finished()
+                    && !self.meter.lacks_choices()
+                    && !body.ends_by_closing()) =>
             {
+                if matches!(self.meter.error, None | Some(StreamError::Other)) {
+                    body.judge(self.meter.error.is_none());
+                }
                 if failure.is_none() {
-                    body.succeeded(true)
-                } else {
-                    body.failed()
+                    body.recycle(true);
                 }
                 self.update(permit, true);
                 return Some(self.finish(head.headers, permit, reply));
             }
             (None, failure) => failure.map_or_else(Cut::broke_off, Cut::from),
         };
-        body.failed();
+        body.judge(false);
         if self.meter.is_mid_event {
             reply.forbid_error_event();
         }
@@ -196,9 +207,10 @@ impl Stream {
             Some(StreamError::Overloaded) if !has_output => {
                 (Some(Outcome::BACKEND_OVERLOADED), Ending::Unsent)
             }
-            Some(_) if !has_output => (Some(Outcome::BACKEND_ERROR), Ending::Rejected),
-            Some(_) => (Some(Outcome::BACKEND_ERROR), Ending::Interrupted(usage)),
-            // Clients often hang up at the last event, ahead of the end of the body.
+            Some(StreamError::Invalid) if has_output => {
+                (Some(Outcome::BACKEND_ERROR), Ending::Interrupted(usage))
+            }
+            Some(_) => (Some(Outcome::BACKEND_ERROR), Ending::Rejected),
             None if is_at_end || self.meter.is_complete => {
                 (Some(Outcome::OK), Ending::Served(usage))
             }

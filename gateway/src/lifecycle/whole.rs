@@ -1,46 +1,86 @@
 //! Passes on a backend's reply that is not a stream, and meters it.
 
-use anteroom_admission::{Ending, Interruption};
-use anteroom_protocol::{UsageScanner, is_aborted};
+use std::time::Duration;
+
+use anteroom_admission::{Ending, Interruption, Reason};
+use anteroom_protocol::{
+    Status, StreamError, Uncounted, Usage, UsageScanner, error_message, fault_of, inspect,
+    usage_of_route,
+};
+use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use http::response::Parts;
-use http::{HeaderValue, Response};
+use http::{HeaderValue, Response, StatusCode};
+use serde_json::Value;
+use tokio::time::sleep;
 
 use super::attempt::{Attempt, Cut, backend_error, usage_of};
-use super::headers;
 use super::prepare::Prepared;
 use super::reply::Reply;
+use super::{Rejection, headers};
 use crate::scheduler::Permit;
 use crate::telemetry::Outcome;
-use crate::upstream::ResponseBody;
+use crate::upstream::{Backend, ResponseBody};
 
 /// A reply up to this size is read whole before the client gets any, so that one which is aborted or
 /// breaks off can be asked for again.
-const MAX_HELD: u64 = 1 << 20;
-/// Bounds the reply to one part of a list of embeddings.
-const MAX_PART: usize = 256 << 20;
+const MAX_HELD: usize = 1 << 20;
+/// One of no stated length that takes longer than this is being written slowly, and is passed on as it comes.
+const LONGEST_HOLD: Duration = Duration::from_secs(1);
+/// The bound for one part of a list of embeddings, and for a reply whose choices may have to be counted.
+const MAX_JOINED: usize = 256 << 20;
 
 pub async fn relay(
     request: &mut Prepared,
+    backend: &Backend,
     response: Response<ResponseBody>,
     permit: &mut Permit<'_>,
     reply: &mut Reply,
 ) -> Attempt {
-    let (head, mut body) = response.into_parts();
-    let is_part = request.parts.is_some() && head.status.is_success();
-    if request.parts.is_none() && body.bytes_left().is_none_or(|length| length > MAX_HELD) {
-        request.release();
-        return relay_in_pieces(head, body, permit, reply).await;
+    let (mut head, mut body) = response.into_parts();
+    // TGI and TEI answer 424 when the model fails, and a proxy before the engine 403.
+    let is_failure = matches!(head.status, StatusCode::FAILED_DEPENDENCY | StatusCode::FORBIDDEN);
+    if is_failure {
+        body.judge(false);
     }
-    let whole = match body.collect(MAX_PART).await {
-        Ok(whole) if !is_aborted(request.kind.route.api, &whole) => whole,
+    let limit =
+        if request.parts.is_some() || request.shape.sequences > 1 { MAX_JOINED } else { MAX_HELD };
+    let read = match body.bytes_left() {
+        Some(length) if length > limit as u64 => Ok((Bytes::new(), false)),
+        None if request.parts.is_none() => body.collect(limit, sleep(LONGEST_HOLD)).await,
+        _ => body.collect(limit, std::future::pending::<()>()).await,
+    };
+    let whole = match read {
+        Ok((whole, true)) => whole,
+        Ok((start, false)) if request.parts.is_none() => {
+            request.release();
+            return relay_in_pieces(head, start, body, permit, reply).await;
+        }
         broken => {
-            body.failed();
-            return Attempt::Interrupted(broken.map_or_else(Cut::from, |_| Cut::aborted()));
+            body.judge(false);
+            return Attempt::Interrupted(broken.map_or_else(Cut::from, |_| Cut::broke_off()));
         }
     };
-    body.succeeded(false);
-    if is_part {
+    let fault = fault_of(request.kind.route.api, &whole).filter(|_| head.status.is_success());
+    match fault.map(|fault| (fault, StreamError::of(&whole))) {
+        Some((Status::Aborted, _)) => {
+            body.judge(false);
+            return Attempt::Interrupted(Cut::aborted());
+        }
+        Some((_, StreamError::Overloaded)) => return Attempt::Declined(Reason::Overloaded),
+        Some((_, StreamError::Invalid)) => head.status = StatusCode::BAD_REQUEST,
+        Some((_, StreamError::Other)) => {
+            body.judge(false);
+            return Attempt::Failed(Rejection::from_backend(
+                "failed",
+                error_message(&whole).as_deref(),
+            ));
+        }
+        None if head.status.is_success() => body.judge(true),
+        None => {}
+    }
+    body.recycle(false);
+    if request.parts.is_some() && head.status.is_success() {
         return join_part(request, head, &whole, permit, reply).await;
     }
     // The client is already reading the reply to earlier parts.
@@ -49,12 +89,40 @@ pub async fn relay(
     }
     let mut scanner = scanner_for(&head);
     scanner.feed(&whole);
-    settle(&head, &scanner, permit, true);
-    if let Some(usage) = request.parts.as_ref().and_then(|parts| parts.usage()) {
+    let usage = scanner.usage().or_else(|| usage_of_route(request.kind.route.api, &whole));
+    settle(&head, usage, permit, true);
+    if let Some(usage) = usage.filter(|_| request.shape.sequences > 1) {
+        settle(&head, Some(with_every_choice(usage, request, backend, &whole).await), permit, true);
+    }
+    if let Some(usage) =
+        request.parts.as_ref().and_then(|parts| parts.usage()).filter(|_| !is_failure)
+    {
         permit.settle_as(Ending::Interrupted(Some(usage_of(usage))));
     }
     reply.send_whole(head.status, head.headers, whole, permit.record());
     Attempt::Done
+}
+
+/// Adds the work that llama.cpp leaves out of the usage of a reply with several choices.
+async fn with_every_choice(
+    usage: Usage,
+    request: &Prepared,
+    backend: &Backend,
+    reply: &[u8],
+) -> Usage {
+    let body = request.body.concat();
+    let uncounted =
+        inspect(request.request_api(), &body).ok().and_then(|it| Uncounted::of(&it, reply));
+    let Some(Uncounted { prompts, texts, output }) = uncounted else { return usage };
+    let count = async |list: Vec<Value>| match Uncounted::estimate(&list) {
+        0 => 0,
+        estimate => backend
+            .count_tokens(request.model_name.as_deref(), list.into())
+            .await
+            .unwrap_or(estimate),
+    };
+    let (prompts, texts) = tokio::join!(count(prompts), count(texts));
+    Usage { prompt: usage.prompt + prompts, output: usage.output + output + texts, ..usage }
 }
 
 /// Adds one part's embeddings to the reply. That is held until the last, so that an error in any part can be
@@ -91,17 +159,21 @@ async fn join_part(
 /// Reads from the backend only when the client has taken the last piece.
 async fn relay_in_pieces(
     mut head: Parts,
+    start: Bytes,
     mut body: ResponseBody,
     permit: &mut Permit<'_>,
     reply: &mut Reply,
 ) -> Attempt {
     let (mut scanner, mut headers) = (scanner_for(&head), std::mem::take(&mut head.headers));
     headers::for_client(&mut headers);
-    headers.extend(body.bytes_left().map(|length| (CONTENT_LENGTH, length.into())));
+    let length = body.bytes_left().filter(|_| !reply.is_edited());
+    headers.extend(length.map(|left| (CONTENT_LENGTH, (start.len() as u64 + left).into())));
     reply.begin(head.status, headers, permit.record());
+    scanner.feed(&start);
+    reply.push(start);
     permit.pin();
     while body.bytes_left() != Some(0) {
-        settle(&head, &scanner, permit, false);
+        settle(&head, scanner.usage(), permit, false);
         reply.flush().await;
         match body.next().await {
             Ok(Some(data)) => {
@@ -110,25 +182,30 @@ async fn relay_in_pieces(
             }
             Ok(None) => break,
             Err(failure) => {
-                body.failed();
+                body.judge(false);
                 return Attempt::Interrupted(failure.into());
             }
         }
     }
-    settle(&head, &scanner, permit, true);
-    body.succeeded(false);
+    settle(&head, scanner.usage(), permit, true);
+    if head.status.is_success() {
+        body.judge(true);
+    }
+    body.recycle(false);
     Attempt::Done
 }
 
 fn scanner_for(head: &Parts) -> UsageScanner {
-    let header = |name| head.headers.get(name).map(HeaderValue::as_bytes);
-    UsageScanner::with_headers(header("x-prompt-tokens"), header("x-generated-tokens"))
+    UsageScanner::with_headers(|name| head.headers.get(name).map(HeaderValue::as_bytes))
 }
 
 /// Sets the outcome and the charge that apply if the request ends now.
-fn settle(head: &Parts, scanner: &UsageScanner, permit: &mut Permit, is_at_end: bool) {
-    let usage = scanner.usage().map(usage_of);
+fn settle(head: &Parts, usage: Option<Usage>, permit: &mut Permit, is_at_end: bool) {
+    let usage = usage.map(usage_of);
     let (outcome, ending) = match (head.status.is_success(), is_at_end) {
+        _ if head.status == StatusCode::FAILED_DEPENDENCY => {
+            (Some(Outcome::BACKEND_ERROR), Ending::Rejected)
+        }
         (false, _) => (Some(Outcome::BACKEND_REJECTED), Ending::Rejected),
         (true, true) => (Some(Outcome::OK), Ending::Served(usage)),
         (true, false) => (None, Ending::Interrupted(usage)),

@@ -1,13 +1,14 @@
 //! Drives [`Admission`] in real time: one lock, one timer, and a channel to each waiting request.
 //! Only this file touches the lock.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anteroom_admission::{
-    Admission, Arrival, BackendId, CapScope, Ending, EngineReport, Event, Grant, Health, Ids,
-    Interruption, KeyId, Metering, PoolId, PoolSignals, Quota, Reason, Refusal, Seconds,
-    Settlement, Sharing, Summary, Ticket, Verdict,
+    Admission, Arrival, BackendId, BackendSignals, CapScope, Ending, EngineReport, Event, Grant,
+    Health, Ids, Interruption, KeyId, Metering, PoolId, PoolSignals, Quota, Reason, Refusal,
+    Seconds, Settlement, Sharing, Summary, Ticket, Verdict,
 };
 use anteroom_config::Config;
 use foldhash::HashMap;
@@ -245,6 +246,21 @@ impl Driver {
             state.backends.extend(ids.iter().map(|&id| (pool, id)).zip(names.iter().cloned()));
             ids
         })
+    }
+
+    pub fn set_models(&self, pool: PoolId, changes: &[(BackendId, Option<BTreeSet<Arc<str>>>)]) {
+        let changes = changes
+            .iter()
+            .map(|(id, models)| (*id, models.as_ref().map(|it| it.iter().map(|name| &**name))));
+        self.with(|state, now| state.admission.set_models(now, pool, changes));
+    }
+
+    pub fn time_to_finish(&self) -> Seconds {
+        self.with(|state, now| state.admission.time_to_finish(now))
+    }
+
+    pub fn draining_pools(&self) -> Vec<(String, Vec<BackendSignals>)> {
+        self.with(|state, _| state.admission.draining_pools())
     }
 
     pub fn set_health(&self, pool: PoolId, backend: BackendId, health: Health) {

@@ -5,10 +5,12 @@ mod driver;
 mod permit;
 mod redis;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anteroom_admission::{
-    Arrival, BackendId, EngineReport, Health, KeyId, PoolId, PoolSignals, Quota, Refusal, Seconds,
+    Arrival, BackendId, BackendSignals, EngineReport, Health, KeyId, PoolId, PoolSignals, Quota,
+    Refusal, Seconds,
 };
 use anteroom_config::Config;
 
@@ -81,10 +83,17 @@ impl Scheduler {
         Handles { keys: keys.collect(), pools: ids.pools }
     }
 
-    /// Resolves once Redis has been tried, whatever came of it.
+    /// Resolves once the gateway knows its share of each limit.
     pub async fn warmed_up(&self) {
         if let Some(shared) = &self.shared {
-            shared.attempted().await;
+            shared.warmed_up().await;
+        }
+    }
+
+    /// Resolves when the refunds of requests that have ended are in the buckets, or Redis is slow to take them.
+    pub async fn settled(&self) {
+        if let Some(shared) = &self.shared {
+            shared.settled().await;
         }
     }
 
@@ -135,6 +144,11 @@ impl Scheduler {
         self.driver.set_backends(pool, names)
     }
 
+    /// Says which models each of these backends has. `None` means any.
+    pub fn set_models(&self, pool: PoolId, changes: &[(BackendId, Option<BTreeSet<Arc<str>>>)]) {
+        self.driver.set_models(pool, changes);
+    }
+
     pub fn set_health(&self, pool: PoolId, backend: BackendId, health: Health) {
         self.driver.set_health(pool, backend, health);
     }
@@ -161,6 +175,16 @@ impl Scheduler {
 
     pub fn signals(&self) -> Vec<PoolSignals> {
         self.driver.signals()
+    }
+
+    /// The removed pools that still run requests, each with the backends that do.
+    pub fn draining_pools(&self) -> Vec<(String, Vec<BackendSignals>)> {
+        self.driver.draining_pools()
+    }
+
+    /// A forecast of how long the running requests will take.
+    pub fn time_to_finish(&self) -> Seconds {
+        self.driver.time_to_finish()
     }
 
     /// The tenants with requests running or waiting, and those that `also` picks.

@@ -43,6 +43,8 @@ pub struct Permit<'a> {
     ending_between_legs: Ending,
     revocation: Option<oneshot::Receiver<()>>,
     is_pinned: bool,
+    /// It takes no slot.
+    is_light: bool,
     over_limit: Option<Refusal>,
     queued_at: Option<Instant>,
     unreported_tokens: u64,
@@ -66,6 +68,7 @@ impl<'a> Permit<'a> {
             ending_between_legs: Ending::Unsent,
             revocation: None,
             is_pinned: false,
+            is_light: arrival.is_light,
             over_limit: None,
             queued_at: None,
             unreported_tokens: 0,
@@ -96,7 +99,7 @@ impl<'a> Permit<'a> {
         self.ending = ending;
     }
 
-    /// Charges no tokens, for a request that failed before its client got any output.
+    /// Charges no tokens, for a request that failed through no fault of its own.
     pub fn waive_tokens(&mut self) {
         if matches!(self.ending, Ending::Interrupted(_)) {
             self.ending = Ending::Rejected;
@@ -238,7 +241,7 @@ impl<'a> Permit<'a> {
 
     /// Returns false if other gateways have filled a cap that the request counts against.
     async fn lease_slots(&mut self, grant: &Grant, backend: &str) -> Result<bool, Denial> {
-        match &mut self.reservation {
+        match self.reservation.as_mut().filter(|_| !self.is_light) {
             Some(reservation) => Box::pin(reservation.lease_slots(grant, backend)).await,
             None => Ok(true),
         }

@@ -5,26 +5,29 @@ use std::sync::Arc;
 
 use anteroom_admin::{Guard, Page};
 use anteroom_admission::Signals;
-use anteroom_config::Digest;
-use axum::extract::{Path, State};
+use anteroom_config::Secret;
+use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
+use axum::middleware::map_request;
 use axum::response::Response;
 use axum::routing::get;
 use axum::{Json, Router};
 
 use super::gateway::Gateway;
 use super::shutdown::Phase;
+use crate::frontend::check_head;
 
 type Shared = State<Arc<Gateway>>;
 
 pub fn router(gateway: Arc<Gateway>, address: SocketAddr) -> Router {
-    let own = gateway.clone();
+    let (own, other) = (gateway.clone(), gateway.clone());
     let guard = Guard {
         token: Arc::new(move || {
             let routing = own.frontend.routing();
-            routing.config.admin.token.as_ref().map(|token| Digest::of(token.expose().as_bytes()))
+            routing.config.admin.token.as_ref().map(Secret::digest)
         }),
         is_loopback: address.ip().is_loopback(),
+        has_public_metrics: Arc::new(move || other.frontend.routing().config.admin.public_metrics),
         setting: "`admin.token` in the configuration",
     };
     let of_pool =
@@ -34,14 +37,20 @@ pub fn router(gateway: Arc<Gateway>, address: SocketAddr) -> Router {
         .route("/overview/", get(async |State(gateway): Shared| Json(overview(&gateway, ""))))
         .route("/overview/{pool}", get(of_pool));
     guard
-        .around(data, Page::Gateway)
+        .around(data, get(metrics), Page::Gateway)
         .route("/readyz", get(ready))
-        .route("/metrics", get(metrics))
+        .layer(map_request(async |request: Request| {
+            let checked = check_head(request.version(), request.uri(), request.headers());
+            checked.map(|()| request).map_err(|rejection| rejection.status())
+        }))
         .with_state(gateway)
 }
 
 async fn ready(State(gateway): Shared) -> (StatusCode, &'static str) {
     match gateway.process.phase() {
+        Phase::Starting if gateway.scheduler.redis_status().is_some_and(|it| it.is_fallback) => {
+            (StatusCode::SERVICE_UNAVAILABLE, "starting; Redis has not answered\n")
+        }
         Phase::Starting => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
         Phase::Serving | Phase::HandingOver => (StatusCode::OK, "ok\n"),
         Phase::Leaving | Phase::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining\n"),

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -22,47 +22,48 @@ use pingora_core::server::ShutdownWatch;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::gateway::Gateway;
+use super::limits::Connections;
 use super::linger::Lingering;
 use super::shutdown::Phase;
 use super::watchdog::{StreamSpawner, Watchdog, WatchedBody};
-use crate::frontend::Peer;
+use crate::frontend::{MAX_HEADER_BYTES, Peer};
 
-/// The most that a request's headers may take. It also bounds each connection's buffers.
-const MAX_HEADER_BYTES: usize = 64 << 10;
 const MAX_STREAMS_PER_CONNECTION: u32 = 1024;
 const ADMIN_IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 
 pub struct ClientPort(pub Arc<Gateway>);
 
-/// Counts as an open connection until it is dropped.
+/// What a connection's requests have in common.
+#[derive(Clone)]
 struct Connection {
     gateway: Arc<Gateway>,
     address: Option<IpAddr>,
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        self.gateway.connections.fetch_sub(1, SeqCst);
-    }
+    is_known: Arc<AtomicBool>,
 }
 
 #[async_trait]
 impl ServerApp for ClientPort {
+    /// Serves it in a task of its own, so that a token does not wake pingora's layers.
     async fn process_new(self: &Arc<Self>, stream: Stream, _: &ShutdownWatch) -> Option<Stream> {
-        let limits = self.0.frontend.routing().config.http.clone();
-        let socket = stream.get_socket_digest();
-        let address = socket.and_then(|socket| Some(socket.peer_addr()?.as_inet()?.ip()));
-        let others = self.0.connections.fetch_add(1, SeqCst);
-        let connection = Connection { gateway: self.0.clone(), address };
-        if others >= limits.max_connections as usize {
+        let routing = self.0.frontend.routing();
+        let (limits, connections) = (&routing.config.http, &self.0.connections);
+        if connections.open() >= limits.max_connections as usize {
             return None;
         }
-        let watchdog = Watchdog::new(&limits);
+        let socket = stream.get_socket_digest();
+        let address = socket.and_then(|socket| Some(socket.peer_addr()?.as_inet()?.ip()));
+        let connection = Connection { gateway: self.0.clone(), address, is_known: Arc::default() };
+        let (watchdog, is_known) = (Watchdog::new(limits), connection.is_known.clone());
         match self.0.tls.load_full() {
-            None => connection.spawn(watchdog, stream),
+            None => connections.spawn(is_known, connection.serve(watchdog, stream)),
             Some(tls) => {
-                let handshake = tokio::time::timeout(limits.body_timeout.0, tls.accept(stream));
-                connection.spawn(watchdog, handshake.await.ok()?.ok()?);
+                let handshake =
+                    Box::pin(tokio::time::timeout(limits.body_timeout.0, tls.accept(stream)));
+                connections.spawn(is_known, async move {
+                    if let Ok(Ok(stream)) = handshake.await {
+                        connection.serve(watchdog, stream).await;
+                    }
+                });
             }
         }
         None
@@ -70,22 +71,20 @@ impl ServerApp for ClientPort {
 }
 
 impl Connection {
-    /// Serves it in a task of its own, so that a token does not wake pingora's layers.
-    fn spawn(
+    fn serve(
         self,
         watchdog: Arc<Watchdog>,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    ) {
+    ) -> impl Future<Output = ()> {
         let spawner = StreamSpawner(watchdog.clone());
-        tokio::spawn(watchdog.guard(Box::pin(async move {
+        watchdog.guard(Box::pin(async move {
             let mut builder = auto::Builder::new(spawner);
             builder.http1().max_buf_size(MAX_HEADER_BYTES).header_read_timeout(None).writev(false);
             builder
                 .http2()
                 .max_header_list_size(MAX_HEADER_BYTES as u32)
                 .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION);
-            let service =
-                service_fn(|request| Box::pin(handle(self.gateway.clone(), self.address, request)));
+            let service = service_fn(|request| Box::pin(handle(self.clone(), request)));
             let mut served = pin!(builder.serve_connection(TokioIo::new(stream), service));
             let mut closing = pin!(self.gateway.process.closing().fuse());
             std::future::poll_fn(|context| {
@@ -95,18 +94,17 @@ impl Connection {
                 served.as_mut().poll(context).map(drop)
             })
             .await;
-        })));
+        }))
     }
 }
 
 async fn handle(
-    gateway: Arc<Gateway>,
-    address: Option<IpAddr>,
+    Connection { gateway, address, is_known }: Connection,
     request: Request<Incoming>,
 ) -> Result<Response<WatchedBody>, Infallible> {
     // For HTTP/2 this runs in the stream's own task, and finds that task's watchdog.
     let watchdog = Watchdog::current();
-    let peer = Peer { address, timed_out: watchdog.begin_request() };
+    let peer = Peer { address, timed_out: watchdog.begin_request(), is_known };
     let mut response = gateway.frontend.handle(Lingering::wrap(request), peer).await;
     // Moves keep-alive clients to another process before this one closes on them.
     if gateway.process.phase() >= Phase::HandingOver {
@@ -115,7 +113,7 @@ async fn handle(
     Ok(response.map(|body| watchdog.watch(body)))
 }
 
-pub struct AdminPort(pub axum::Router);
+pub struct AdminPort(pub axum::Router, pub Arc<Connections>);
 
 #[async_trait]
 impl ServerApp for AdminPort {
@@ -125,9 +123,8 @@ impl ServerApp for AdminPort {
             .timer(TokioTimer::new())
             .header_read_timeout(ADMIN_IDLE_TIMEOUT)
             .max_buf_size(MAX_HEADER_BYTES);
-        let _ = builder
-            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(self.0.clone()))
-            .await;
+        let service = TowerToHyperService::new(self.0.clone());
+        self.1.spawn(Arc::default(), builder.serve_connection(TokioIo::new(stream), service));
         None
     }
 }

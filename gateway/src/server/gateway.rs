@@ -1,17 +1,16 @@
 //! Wires the gateway's parts together, and puts a configuration into effect in all of them.
 
-use std::num::NonZeroU16;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use anteroom_config::{Config, Redis};
+use anteroom_config::{Config, Host, Redis};
 use arc_swap::ArcSwapOption;
 use tokio_rustls::TlsAcceptor;
 
+use super::limits::{Connections, ProcessLimits};
 use super::shutdown::ProcessState;
 use super::tls;
 use crate::frontend::{Frontend, Keys, Tables};
-use crate::lifecycle::{BodyMemory, Caller, Lifecycle, Pool, RoutingTable};
+use crate::lifecycle::{Caller, Lifecycle, Pool, RoutingTable};
 use crate::scheduler::Scheduler;
 use crate::telemetry::{Status, Telemetry};
 use crate::upstream::{BackendSet, Settings};
@@ -22,11 +21,14 @@ pub struct Gateway {
     pub telemetry: Arc<Telemetry>,
     pub process: ProcessState,
     pub tls: ArcSwapOption<TlsAcceptor>,
-    /// Open client connections.
-    pub connections: AtomicUsize,
+    /// Those of clients.
+    pub connections: Arc<Connections>,
     /// Tells this process from other gateways and from its own restarts.
     pub instance: String,
-    body_memory: Arc<BodyMemory>,
+    /// The configuration in effect. Whoever changes it holds the lock throughout.
+    config: tokio::sync::Mutex<Config>,
+    lifecycle: Arc<Lifecycle>,
+    limits: ProcessLimits,
 }
 
 /// What is read from the files that a configuration names. Only this part of applying it can fail.
@@ -52,89 +54,117 @@ pub fn verify(config: &Config) -> anyhow::Result<()> {
 
 impl Gateway {
     /// Timers, probes and Redis run on the current runtime.
-    pub fn new(config: Config) -> anyhow::Result<Self> {
+    pub fn new(mut config: Config, limits: ProcessLimits) -> anyhow::Result<Self> {
+        limits.fit(&mut config.http);
         let instance = hex::encode(rand::random::<[u8; 8]>());
         let loaded = Loaded::new(&config)?;
         let scheduler = Arc::new(Scheduler::start(&config, &instance)?);
-        let (telemetry, body_memory) = (Arc::<Telemetry>::default(), Arc::<BodyMemory>::default());
-        let tables = apply(config, loaded.pools, &[], &scheduler, &telemetry);
-        let lifecycle =
-            Lifecycle { scheduler: scheduler.clone(), body_memory: body_memory.clone() };
+        let telemetry = Arc::<Telemetry>::default();
+        let tables = apply(&mut config, Some(loaded.pools), &[], &scheduler, &telemetry);
+        let lifecycle = Arc::new(Lifecycle {
+            scheduler: scheduler.clone(),
+            body_memory: Arc::default(),
+            routing: tables.routing.clone().into(),
+        });
         Ok(Self {
-            frontend: Frontend::new(tables, Arc::new(lifecycle), telemetry.clone()),
+            frontend: Frontend::new(tables, lifecycle.clone(), telemetry.clone(), limits.clients),
             scheduler,
             telemetry,
             process: ProcessState::default(),
             tls: loaded.tls.into(),
-            connections: 0.into(),
+            connections: Connections::new(limits.clients),
             instance,
-            body_memory,
+            config: config.into(),
+            lifecycle,
+            limits,
         })
     }
 
     /// On an error nothing has changed.
-    pub fn reconfigure(&self, config: Config) -> anyhow::Result<()> {
-        let old = self.frontend.routing();
+    pub async fn reconfigure(&self, mut config: Config) -> anyhow::Result<()> {
+        let mut current = self.config.lock().await;
         let fixed = |config: &Config| {
             // `redis.replicas` is only a guess to start from, and changes as gateways are added.
-            let redis =
-                config.redis.clone().map(|redis| Redis { replicas: NonZeroU16::MIN, ..redis });
+            let redis = config.redis.clone().map(|redis| Redis { replicas: None, ..redis });
             (config.listen, config.admin.listen, config.threads, config.tls.is_some(), redis)
         };
         anyhow::ensure!(
-            fixed(&config) == fixed(&old.config),
+            fixed(&config) == fixed(&current),
             "changing `listen`, `admin.listen`, `threads` or `redis`, or turning `tls` on or off, needs a restart"
         );
+        self.limits.fit(&mut config.http);
         let loaded = Loaded::new(&config)?;
-        let tables = apply(config, loaded.pools, &old.pools, &self.scheduler, &self.telemetry);
-        self.frontend.reconfigure(tables);
+        self.put_into_effect(&mut config, Some(loaded.pools)).await;
         self.tls.store(loaded.tls);
+        *current = config;
         Ok(())
     }
 
-    /// Resolves when every backend has been probed once, and Redis tried once.
-    pub async fn warmed_up(&self) {
-        for pool in &self.frontend.routing().pools {
-            pool.backends.probed().await;
+    /// Takes up changes to the keys that are kept in files, and nothing else.
+    pub async fn reread_credentials(&self) {
+        let mut config = self.config.lock().await;
+        if config.reread_credentials(&Host) {
+            self.put_into_effect(&mut config, None).await;
         }
+    }
+
+    async fn put_into_effect(&self, config: &mut Config, pools: Option<Vec<Settings>>) {
+        let mut routing = self.lifecycle.routing.write().await;
+        let tables = apply(config, pools, &routing.pools, &self.scheduler, &self.telemetry);
+        *routing = tables.routing.clone();
+        self.frontend.reconfigure(tables);
+    }
+
+    /// Resolves when every backend has been probed once, and the gateway knows its share of each limit.
+    pub async fn warmed_up(&self) {
+        self.frontend.routing().probed().await;
         self.scheduler.warmed_up().await;
     }
 
     pub fn status(&self) -> Status {
         Status {
             pools: self.scheduler.signals(),
-            connections: self.connections.load(SeqCst),
-            buffered_bytes: self.body_memory.bytes(),
+            draining_pools: self.scheduler.draining_pools(),
+            connections: self.connections.open(),
+            buffered_bytes: self.lifecycle.body_memory.bytes(),
             redis: self.scheduler.redis_status(),
         }
     }
 }
 
-/// Configures the scheduler, telemetry and backends, and returns the tables for the frontend.
+/// Configures the scheduler, telemetry and backends, and returns the tables for the frontend. With no
+/// `settings`, the pools are the old ones. `config` is left as it was.
 fn apply(
-    mut config: Config,
-    settings: Vec<Settings>,
+    config: &mut Config,
+    settings: Option<Vec<Settings>>,
     old_pools: &[Pool],
     scheduler: &Arc<Scheduler>,
     telemetry: &Telemetry,
 ) -> Tables {
-    let handles = scheduler.configure(&config);
-    telemetry.configure(&config);
+    for warning in &config.warnings {
+        tracing::warn!(field = warning.field, "{}", warning.message);
+    }
+    let handles = scheduler.configure(config);
+    telemetry.configure(config);
     for removed in old_pools.iter().filter(|pool| !handles.pools.contains(&pool.id)) {
         removed.backends.clear();
     }
-    let backends = handles.pools.iter().zip(settings).map(|(&id, settings)| {
-        match old_pools.iter().find(|pool| pool.id == id) {
-            Some(pool) => (id, pool.backends.clone().reconfigured(settings)),
-            None => (id, BackendSet::start(id, scheduler.clone(), settings)),
-        }
-    });
-    let (tenants, mut keys) = (std::mem::take(&mut config.tenants), Keys::default());
-    let routing = RoutingTable::new(config, tenants.len(), backends.collect());
-    for (tenant, handles) in tenants.into_iter().zip(handles.keys) {
-        for (digest, caller) in Caller::all_of(tenant, handles, &routing.config, telemetry) {
+    let set_of = |(&id, settings)| match old_pools.iter().find(|pool| pool.id == id) {
+        Some(pool) => (id, pool.backends.clone().reconfigured(settings)),
+        None => (id, BackendSet::start(id, scheduler.clone(), settings)),
+    };
+    let backends = match settings {
+        Some(settings) => handles.pools.iter().zip(settings).map(set_of).collect(),
+        None => old_pools.iter().map(|pool| (pool.id, pool.backends.clone())).collect(),
+    };
+    let mut keys = Keys::new(config);
+    for (tenant, handles) in config.tenants.iter().zip(handles.keys) {
+        for (digest, caller) in Caller::all_of(tenant, handles, config, telemetry) {
             keys.insert(digest, caller);
         }
     }
-    Tables { keys, routing: Arc::new(routing) }
+    let tenants = std::mem::take(&mut config.tenants);
+    let routing = RoutingTable::new(config.clone(), tenants.len(), backends);
+    config.tenants = tenants;
+    Tables::new(keys, Arc::new(routing))
 }

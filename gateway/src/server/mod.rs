@@ -6,6 +6,7 @@
 mod admin;
 mod connection;
 mod gateway;
+mod limits;
 mod linger;
 mod reload;
 mod shutdown;
@@ -30,6 +31,7 @@ use pingora_core::services::listening::Service;
 use self::connection::{AdminPort, ClientPort};
 use self::gateway::Gateway;
 pub use self::gateway::verify;
+use self::limits::{Connections, ProcessLimits};
 use self::shutdown::Phase;
 
 const DEFAULT_ADMIN: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9090);
@@ -58,8 +60,6 @@ pub fn serve(
         !upgrade || config.upgrade_socket.is_some(),
         "--upgrade needs `upgrade_socket` in the configuration"
     );
-    // Each stream takes two descriptors, and the usual soft limit is 1024.
-    let _ = rlimit::increase_nofile_limit(u64::MAX);
     let addresses = choose_addresses(&config, upgrade)?;
     let threads = config.threads.map(|threads| threads.get().into());
     let threads = threads
@@ -80,7 +80,8 @@ pub fn serve(
         .enable_all()
         .build()?;
     let entered = background.enter();
-    let gateway = Arc::new(Gateway::new(config)?);
+    let limits = ProcessLimits::read(threads);
+    let gateway = Arc::new(Gateway::new(config, limits)?);
     let mut server = Server::new_with_opt_and_conf(Opt { upgrade, ..Opt::default() }, settings);
     let shutdown_signal =
         Box::new(shutdown::listen(gateway.clone(), server.watch_execution_phase())?);
@@ -103,7 +104,10 @@ pub fn serve(
             "admin",
             address,
             1,
-            AdminPort(admin::router(gateway.clone(), address)),
+            AdminPort(
+                admin::router(gateway.clone(), address),
+                Connections::new(limits.admin_connections),
+            ),
         ));
     }
     background.spawn(async move {
@@ -113,7 +117,7 @@ pub fn serve(
         }
         gateway.process.advance(Phase::Serving);
         let admin = addresses.admin.map(|address| address.to_string());
-        tracing::info!(listen = %addresses.listen, admin, "ready");
+        tracing::info!(listen = %addresses.listen, admin, max_connections = limits.clients.min(gateway.frontend.routing().config.http.max_connections as usize), "ready");
         on_ready(addresses);
     });
     server.run(RunArgs { shutdown_signal });

@@ -43,8 +43,12 @@ pub fn watch(
                 continue;
             }
             loaded = seen.clone();
-            let result = anteroom_config::load(&path, &Host).map_err(Into::into);
-            let result = result.and_then(|config| gateway.reconfigure(config));
+            let result =
+                async { gateway.reconfigure(anteroom_config::load(&path, &Host)?).await }.await;
+            // A mistake elsewhere must not keep a revoked key working.
+            if result.is_err() {
+                gateway.reread_credentials().await;
+            }
             retry_at = result.is_err().then(|| began + RETRY + 20 * began.elapsed());
             if is_new || result.is_ok() {
                 report(&gateway, &result);

@@ -15,6 +15,8 @@ use super::gateway::Gateway;
 
 /// After the last request, how long its final bytes may take to leave.
 const FLUSH_TIME: Duration = Duration::from_secs(5);
+/// How often a draining gateway forecasts when it will be back.
+const FORECAST_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Only moves forward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -103,19 +105,34 @@ pub fn listen(
                 tracing::info!(requests = requests(), "draining");
                 process.advance(Phase::Leaving);
                 tokio::time::sleep(config.drain_delay.0).await;
-                gateway.frontend.drain();
+                // Behind a load balancer, another gateway takes a retry at once.
+                let has_peers = gateway.scheduler.redis_status().is_some_and(|it| it.gateways > 1);
+                let is_alone = config.drain_delay.0.is_zero() && !has_peers;
+                let (gateway, longest) = (gateway.clone(), config.drain_timeout.seconds());
+                let refuse = move || {
+                    let away_for = if is_alone { gateway.scheduler.time_to_finish() } else { 0.0 };
+                    gateway.frontend.drain(away_for.min(longest));
+                };
+                refuse();
                 process.advance(Phase::Draining);
+                tokio::spawn(async move {
+                    loop {
+                        tokio::time::sleep(FORECAST_INTERVAL).await;
+                        refuse();
+                    }
+                });
             }
             until_zero(requests, config.drain_timeout.0).await;
             process.closing.cancel();
             if requests() == 0 {
-                until_zero(|| gateway.connections.load(SeqCst), FLUSH_TIME).await;
+                until_zero(|| gateway.connections.open(), FLUSH_TIME).await;
             }
         };
         tokio::select! { () = drain => {}, _ = interrupt.recv() => {} }
         let _ = tokio::time::timeout(FLUSH_TIME, gateway.scheduler.leave()).await;
         tracing::info!(unfinished = requests(), "exiting");
         gateway.telemetry.close();
+        anteroom_admin::STDERR.close();
         std::process::exit(0);
     });
     Ok(Handover(handover))

@@ -3,21 +3,14 @@
 use std::io::Write;
 use std::time::Duration;
 
+use anteroom_admin::Output;
 use anteroom_admission::{Bottleneck, Settlement};
 use chrono::{SecondsFormat, Utc};
-use parking_lot::Mutex;
 use serde::Serialize;
-use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 
 use super::{Outcome, Record};
 
-/// About 25 MB. When the output cannot keep up, further lines are dropped and counted.
-const MAX_BUFFERED_LINES: usize = 65_536;
-
-pub struct AccessLog {
-    output: NonBlocking,
-    worker: Mutex<Option<WorkerGuard>>,
-}
+pub struct AccessLog(Output);
 
 #[derive(Serialize)]
 struct Line<'a> {
@@ -31,6 +24,8 @@ struct Line<'a> {
     class: Option<&'a str>,
     pool: Option<&'a str>,
     model: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    requested_model: Option<&'a str>,
     backend: Option<&'a str>,
     status: Option<u16>,
     outcome: &'a str,
@@ -44,6 +39,7 @@ struct Line<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     bottleneck: Option<Bottleneck>,
     prompt_tokens: u64,
+    cached_tokens: u64,
     output_tokens: u64,
     #[serde(flatten)]
     legs: Option<Legs>,
@@ -59,9 +55,7 @@ struct Legs {
 
 impl Default for AccessLog {
     fn default() -> Self {
-        let builder = NonBlockingBuilder::default().buffered_lines_limit(MAX_BUFFERED_LINES);
-        let (output, worker) = builder.thread_name("access-log").finish(std::io::stdout());
-        Self { output, worker: Mutex::new(Some(worker)) }
+        Self(Output::start("access-log", std::io::stdout()))
     }
 }
 
@@ -81,6 +75,7 @@ impl AccessLog {
             class: record.class.as_deref(),
             pool: record.pool.as_deref(),
             model: record.model.as_deref(),
+            requested_model: record.requested_model.as_deref(),
             backend: record.backend.as_deref(),
             status: record.status.map(|status| status.as_u16()),
             outcome: outcome.0,
@@ -96,19 +91,20 @@ impl AccessLog {
                 recomputed_tokens,
             }),
             prompt_tokens: record.settlement.prompt,
+            cached_tokens: record.settlement.cached,
             output_tokens: record.settlement.output,
         };
         if let Ok(mut bytes) = serde_json::to_vec(&line) {
             bytes.push(b'\n');
-            let _ = self.output.clone().write_all(&bytes);
+            let _ = self.0.writer().write_all(&bytes);
         }
     }
 
     pub fn dropped(&self) -> u64 {
-        self.output.error_counter().dropped_lines() as u64
+        self.0.dropped_lines()
     }
 
     pub fn close(&self) {
-        self.worker.lock().take();
+        self.0.close();
     }
 }

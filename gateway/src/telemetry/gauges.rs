@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use anteroom_admin::STDERR;
 use anteroom_admission::{BackendSignals, ClassSignals, Health, Histogram, PoolSignals};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::text::{encode, encode_registry};
@@ -60,8 +61,14 @@ const BY_CLASS: [Column<ClassSignals>; 14] = [
     }),
 ];
 
-const BY_BACKEND: [Column<BackendSignals>; 5] = [
-    ("in_flight", "Requests running", Gauge, |b| Some(b.in_flight as f64)),
+const IN_FLIGHT: Column<BackendSignals> =
+    ("in_flight", "Requests running", Gauge, |b| Some(b.in_flight as f64));
+const DRAINING: Column<BackendSignals> =
+    ("backend_draining", "1 while a drained or removed backend still runs requests", Gauge, |_| {
+        Some(1.0)
+    });
+
+const BY_BACKEND: [Column<BackendSignals>; 4] = [
     ("backend_up", "1 while the backend is in rotation", Gauge, |b| {
         Some(f64::from(u8::from(b.health == Health::Up)))
     }),
@@ -83,6 +90,7 @@ const BOTTLENECK: Column<()> =
 #[derive(Debug)]
 struct Snapshot {
     pools: Vec<PoolSignals>,
+    draining_pools: Vec<(String, Vec<BackendSignals>)>,
     process: Vec<(&'static str, &'static str, MetricType, f64)>,
 }
 
@@ -94,7 +102,13 @@ impl Telemetry {
             ("connections", "Open client connections", Gauge, status.connections as f64),
             ("active_requests", "Requests being read, waiting or running", Gauge, active),
             ("buffered_bytes", "Request bodies in memory", Gauge, status.buffered_bytes as f64),
-            ("access_log_dropped_lines", "Lines lost to a slow output", Counter, dropped),
+            ("access_log_dropped_lines", "Lines lost to a slow or full output", Counter, dropped),
+            (
+                "log_dropped_lines",
+                "The same of the process's own log",
+                Counter,
+                STDERR.dropped_lines() as f64,
+            ),
         ];
         if let Some(redis) = status.redis {
             let fallback = u8::from(redis.is_fallback).into();
@@ -112,7 +126,11 @@ impl Telemetry {
             ]);
         }
         let mut live = Registry::with_prefix("anteroom");
-        live.register_collector(Box::new(Snapshot { pools: status.pools, process }));
+        live.register_collector(Box::new(Snapshot {
+            pools: status.pools,
+            draining_pools: status.draining_pools,
+            process,
+        }));
         let mut page = String::new();
         encode_registry(&mut page, &self.metrics.registry)?;
         encode(&mut page, &live)?;
@@ -165,6 +183,17 @@ impl Collector for Snapshot {
         }
         table(&mut encoder, &BY_POOL, &pools)?;
         table(&mut encoder, &BY_CLASS, &classes)?;
+        let removed = self.draining_pools.iter().map(|(name, backends)| (name, backends));
+        let mut draining = Vec::new();
+        for (pool, of_pool) in
+            self.pools.iter().map(|pool| (&pool.name, &pool.draining)).chain(removed)
+        {
+            draining.extend(
+                of_pool.iter().map(|it| (vec![("pool", pool.as_str()), ("backend", &it.name)], it)),
+            );
+        }
+        table(&mut encoder, &[IN_FLIGHT], &[&backends[..], &draining].concat())?;
+        table(&mut encoder, &[DRAINING], &draining)?;
         table(&mut encoder, &BY_BACKEND, &backends)?;
         let closed: Vec<_> = (backends.iter())
             .filter_map(|(labels, backend)| {

@@ -11,7 +11,7 @@ mod timeline;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 
-use anteroom_admission::{PoolSignals, Seconds};
+use anteroom_admission::{BackendSignals, PoolSignals, Seconds};
 use anteroom_config::Config;
 use parking_lot::Mutex;
 
@@ -36,6 +36,8 @@ pub struct Telemetry {
 /// The state of the rest of the gateway at one moment, for `/metrics` and the dashboard.
 pub struct Status {
     pub pools: Vec<PoolSignals>,
+    /// Removed pools, each with its backends that still run requests.
+    pub draining_pools: Vec<(String, Vec<BackendSignals>)>,
     pub connections: usize,
     pub buffered_bytes: u64,
     pub redis: Option<RedisStatus>,

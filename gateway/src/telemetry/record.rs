@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use anteroom_admission::{Bottleneck, Quota, Seconds, Settlement};
+use anteroom_config::Price;
 use http::StatusCode;
 use tokio::time::Instant;
 
@@ -70,6 +71,13 @@ pub struct Record {
     pub pool: Option<Arc<str>>,
     /// Set only for a model that a pool serves.
     pub model: Option<Arc<str>>,
+    /// The name that the client used, if that is another.
+    pub requested_model: Option<Arc<str>>,
+    /// The name under which its usage is reported, and that name's price.
+    pub billed_as: Option<Arc<str>>,
+    pub price: Option<Price>,
+    /// Its backend's cache is shared between tenants, so no hit may show, in its charge either.
+    pub hides_cache: bool,
     pub backend: Option<Arc<str>>,
     pub status: Option<StatusCode>,
     pub retry_after: Option<Seconds>,
@@ -99,6 +107,10 @@ impl Record {
             class: None,
             pool: None,
             model: None,
+            requested_model: None,
+            billed_as: None,
+            price: None,
+            hides_cache: false,
             backend: None,
             status: None,
             retry_after: None,
@@ -118,6 +130,9 @@ impl Drop for Record {
             true => Outcome::CLIENT_TIMEOUT,
             false => Outcome::CLIENT_CLOSED,
         });
+        if self.hides_cache {
+            self.settlement.cached = 0;
+        }
         self.telemetry.emit(self, outcome);
         self.telemetry.active_requests.fetch_sub(1, SeqCst);
     }

@@ -2,11 +2,12 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anteroom_admission::{BackendId, EngineReport, Health};
-use anteroom_config::BackendUrl;
+use anteroom_config::{BackendUrl, Digest};
+use anteroom_protocol::{Api, Route};
 use anyhow::Context;
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST};
@@ -14,14 +15,20 @@ use http::{HeaderMap, HeaderValue, Method, Request, Response};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::ResponseBody;
-use super::backend_set::PoolContext;
 use super::client::{Connection, IdleConnections, RequestBody, request_body};
+use super::context::PoolContext;
 use super::health::{HealthTracker, Observation};
 use super::prefill::PrefillFindings;
+use super::response::UNRESPONSIVE_SILENCE;
+use super::{Client, ResponseBody};
+
+/// How soon connecting is tried again when this process has no file descriptor to spare.
+const SHORTAGE_RETRY: Duration = Duration::from_millis(20);
 
 pub struct Backend {
     pub(super) name: Arc<str>,
+    /// Stands for it in the ids of responses that it stores, the same on every gateway.
+    pub mark: String,
     pub(super) url: BackendUrl,
     /// Its name for TLS and `Host`. Under DNS discovery the URL has only an address.
     pub(super) server_name: String,
@@ -32,6 +39,8 @@ pub struct Backend {
     created: Instant,
     /// In tenths of a second from `created`.
     last_active: AtomicU64,
+    /// The requests that wait for it to send something: whole replies, and streams.
+    awaiting: [AtomicU32; 2],
     /// In the scheduler; `None` once it has been removed, since a successor may get the same.
     id: Mutex<Option<BackendId>>,
     tracker: Mutex<HealthTracker>,
@@ -49,11 +58,30 @@ pub enum Failure {
     Hung,
 }
 
+/// What a request's fate says about its backend depends on these.
+#[derive(Clone, Copy)]
+pub struct Sender {
+    pub client: Client,
+    pub is_streamed: bool,
+    /// It does not run the model, so an answer does not show that the engine works.
+    pub is_light: bool,
+}
+
+/// Counts a request as waiting on its backend, until it is dropped.
+pub(super) struct Awaiting<'a>(&'a AtomicU32);
+
+impl Drop for Awaiting<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
 impl Backend {
     pub(super) fn new(url: BackendUrl, server_name: String, context: Arc<PoolContext>) -> Self {
         let authority = BackendUrl { host: server_name.clone(), ..url.clone() }.authority();
         Self {
             name: url.to_string().into(),
+            mark: hex::encode(&Digest::of(url.to_string().as_bytes()).0[..4]),
             host: authority.try_into().ok(),
             url,
             server_name,
@@ -62,6 +90,7 @@ impl Backend {
             findings: PrefillFindings::default(),
             created: Instant::now(),
             last_active: 0.into(),
+            awaiting: Default::default(),
             id: Mutex::default(),
             tracker: Mutex::default(),
         }
@@ -69,6 +98,24 @@ impl Backend {
 
     pub(super) fn set_id(&self, id: Option<BackendId>) {
         *self.id.lock() = id;
+    }
+
+    pub fn id(&self) -> Option<BackendId> {
+        *self.id.lock()
+    }
+
+    /// True unless it is known not to.
+    pub fn may_have(&self, model: &str) -> bool {
+        self.context.catalog.read().may_have(&self.name, model)
+    }
+
+    pub fn honours_salt(&self, api: Api) -> bool {
+        self.context.catalog.read().honours_salt(&self.name, api)
+    }
+
+    /// Whether it has yet to be asked for its models.
+    pub fn is_unread(&self) -> bool {
+        self.context.catalog.read().is_unread(&self.name)
     }
 
     /// An idle connection, or else a new one.
@@ -83,45 +130,57 @@ impl Backend {
     pub async fn post(
         self: &Arc<Self>,
         mut connection: Connection,
-        path: &str,
+        route: Route,
         headers: &HeaderMap,
         body: &[Bytes],
+        sender: Sender,
     ) -> Result<Response<ResponseBody>, Failure> {
+        let method = if route.api == Api::Info { Method::GET } else { Method::POST };
+        let _awaiting = self.await_output(sender);
         let timeouts = self.context.settings.load().pool.timeouts;
         loop {
-            let request = self.request(Method::POST, path, headers.clone(), body)?;
+            let request = self.request(method.clone(), route.path, headers.clone(), body)?;
             let mut sent = pin!(connection.sender.try_send_request(request));
             let deadline = Instant::now() + timeouts.response.0;
+            let silence = timeouts.silence.0.min(UNRESPONSIVE_SILENCE);
             let answer = loop {
-                match timeout_at(deadline.min(Instant::now() + timeouts.silence.0), &mut sent).await
-                {
+                match timeout_at(deadline.min(Instant::now() + silence), &mut sent).await {
                     Ok(answer) => break Ok(answer),
                     Err(_) if Instant::now() >= deadline => break Err(Failure::Timeout),
                     // A reply may take long to begin, so silence alone is not enough.
-                    Err(_)
-                        if self.is_unresponsive()
-                            && self.last_active().elapsed() >= timeouts.silence.0 =>
-                    {
+                    Err(_) if self.is_unresponsive() && self.last_active().elapsed() >= silence => {
                         break Err(Failure::Hung);
                     }
                     Err(_) => {}
                 }
             };
-            let (failure, why) = match answer {
+            let failure = match answer {
                 Ok(Ok(response)) => {
-                    return Ok(ResponseBody::wrap(response, self.clone(), connection));
+                    return Ok(ResponseBody::wrap(response, self.clone(), connection, sender));
                 }
                 // The backend had closed the idle connection, and got none of the request.
                 Ok(Err(error)) if connection.is_reused && error.message().is_some() => {
                     connection = self.connection().await?;
                     continue;
                 }
-                Ok(Err(_)) => (Failure::Broken, "it closes connections without answering"),
-                Err(failure) => (failure, "requests time out"),
+                Ok(Err(_)) => Failure::Broken,
+                Err(failure) => failure,
             };
-            self.observe(Observation::Failed, why);
+            self.context.judge(self, sender.client, false);
             return Err(failure);
         }
+    }
+
+    pub(super) fn await_output(&self, sender: Sender) -> Option<Awaiting<'_>> {
+        let count =
+            Some(&self.awaiting[usize::from(sender.is_streamed)]).filter(|_| !sender.is_light)?;
+        count.fetch_add(1, Relaxed);
+        Some(Awaiting(count))
+    }
+
+    /// Whether any request waits for it to send a whole reply, and whether any stream does.
+    pub(super) fn is_awaited(&self) -> [bool; 2] {
+        self.awaiting.each_ref().map(|count| count.load(Relaxed) > 0)
     }
 
     /// Notes that the engine is generating: a reply has moved on, or its counters have.
@@ -160,20 +219,33 @@ impl Backend {
 
     pub(super) async fn connect(&self) -> Result<Connection, Failure> {
         let settings = self.context.settings.load_full();
+        let mut is_our_fault = false;
         let open = async {
-            let connecting = (settings.connector)(self.url.clone(), self.server_name.clone());
-            let connecting = timeout(settings.pool.timeouts.connect.0, connecting);
-            let transport = connecting.await.context("connecting timed out")??;
-            anyhow::Ok(Connection::over(transport).await?)
+            loop {
+                match (settings.connector)(self.url.clone(), self.server_name.clone()).await {
+                    Err(error) if is_local_shortage(&error) => is_our_fault = true,
+                    transport => return anyhow::Ok(Connection::over(transport?).await?),
+                }
+                self.idle.clear();
+                tokio::time::sleep(SHORTAGE_RETRY).await;
+            }
         };
-        open.await.map_err(|error| {
-            self.observe(Observation::Unreachable, &format!("{error:#}"));
+        let opened = timeout(settings.pool.timeouts.connect.0, open).await;
+        opened.context("connecting timed out").flatten().map_err(|error| {
+            match is_our_fault {
+                true => tracing::warn!("this process is out of file descriptors"),
+                false => self.observe(Observation::Unreachable, &format!("{error:#}")),
+            }
             Failure::Unreachable
         })
     }
 
     pub(super) fn is_unresponsive(&self) -> bool {
         self.tracker.lock().is_unresponsive()
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.tracker.lock().health == Health::Down
     }
 
     pub fn is_up(&self) -> bool {
@@ -189,7 +261,9 @@ impl Backend {
         if health == before {
             return;
         }
-        self.findings.clear();
+        if matches!(observation, Observation::Unreachable) || health == Health::Down {
+            self.findings.clear();
+        }
         match health {
             Health::Up => tracing::info!(backend, "backend is up"),
             _ => tracing::warn!(backend, ?health, why, "backend is out of rotation"),
@@ -205,4 +279,11 @@ impl Backend {
             self.context.scheduler.report(self.context.pool, id, report);
         }
     }
+}
+
+fn is_local_shortage(error: &anyhow::Error) -> bool {
+    /// `ENFILE` and `EMFILE`.
+    const NO_DESCRIPTOR: [i32; 2] = [23, 24];
+    let code = error.downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error);
+    code.is_some_and(|code| NO_DESCRIPTOR.contains(&code))
 }

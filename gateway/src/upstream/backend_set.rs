@@ -4,43 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anteroom_admission::PoolId;
+use anteroom_admission::{BackendId, PoolId};
 use anteroom_config::{BackendUrl, Pool};
-use arc_swap::{ArcSwap, Guard};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::backend::Backend;
-use super::{Prefill, RequestKind, Settings, discovery, probe};
+use super::catalog::Models;
+use super::context::PoolContext;
+use super::{Client, Prefill, RequestKind, Settings, discovery, probe};
 use crate::scheduler::Scheduler;
 
 /// How long readiness waits for discovery to answer at all.
 const FIRST_LISTING: Duration = Duration::from_secs(5);
-
-/// Each model with its context length, where the backend gives one.
-pub type Models = BTreeMap<Arc<str>, Option<u64>>;
-
-/// What a set's backends have in common.
-pub struct PoolContext {
-    pub pool: PoolId,
-    pub scheduler: Arc<Scheduler>,
-    pub settings: ArcSwap<Settings>,
-    /// What each backend last said that it serves, and all of that together.
-    reported: Mutex<BTreeMap<Arc<str>, Models>>,
-    models: ArcSwap<Models>,
-}
-
-impl PoolContext {
-    pub fn learn_models(&self, backend: &Arc<str>, models: Models) {
-        let mut reported = self.reported.lock();
-        if reported.insert(backend.clone(), models.clone()) != Some(models) {
-            self.models.store(Arc::new(
-                reported.values().flatten().map(|(name, length)| (name.clone(), *length)).collect(),
-            ));
-        }
-    }
-}
 
 struct Member {
     backend: Arc<Backend>,
@@ -59,32 +36,32 @@ pub struct BackendSet {
 
 impl BackendSet {
     pub fn start(pool: PoolId, scheduler: Arc<Scheduler>, settings: Settings) -> Arc<Self> {
-        let settings = ArcSwap::from_pointee(settings);
-        let context = PoolContext {
-            pool,
-            scheduler,
-            settings,
-            reported: Mutex::default(),
-            models: ArcSwap::default(),
-        };
         let set = Arc::new(Self {
-            context: Arc::new(context),
+            context: Arc::new(PoolContext::new(pool, scheduler, settings)),
             members: RwLock::default(),
             discovery: Mutex::default(),
             listed: watch::Sender::new(false),
         });
+        set.configure_catalog();
         set.discover();
         set
     }
 
     pub fn reconfigured(self: Arc<Self>, settings: Settings) -> Arc<Self> {
-        let source =
-            |pool: &Pool| (pool.backends.clone(), pool.dns.clone(), pool.kubernetes.clone());
+        let source = |pool: &Pool| {
+            (pool.backends.clone(), pool.dns.clone(), pool.kubernetes.clone(), pool.drain.clone())
+        };
         let new = source(&settings.pool);
         if source(&self.context.settings.swap(Arc::new(settings)).pool) != new {
             self.discover();
         }
+        self.configure_catalog();
         self
+    }
+
+    fn configure_catalog(&self) {
+        let models = self.context.settings.load().pool.models.clone().unwrap_or_default();
+        self.context.change_catalog(|catalog| catalog.configure(&models));
     }
 
     pub fn clear(&self) {
@@ -108,8 +85,23 @@ impl BackendSet {
         members.values().all(|member| member.backend.findings.get(kind) != Some(Prefill::Ignores))
     }
 
-    pub fn models(&self) -> Guard<Arc<Models>> {
-        self.context.models.load()
+    pub fn is_empty(&self) -> bool {
+        self.members.read().is_empty()
+    }
+
+    /// What its backends say that they serve.
+    pub fn models(&self) -> Arc<Models> {
+        self.context.catalog.read().models.clone()
+    }
+
+    /// Some backend that is `wanted`.
+    pub fn find(&self, wanted: impl Fn(&Backend) -> bool) -> Option<Arc<Backend>> {
+        self.members.read().values().find(|it| wanted(&it.backend)).map(|it| it.backend.clone())
+    }
+
+    /// The backends that have been failing this client.
+    pub fn avoided_by(&self, client: Client) -> Vec<BackendId> {
+        self.context.avoided_by(client)
     }
 
     /// Resolves when each present backend has been probed once, whatever that found.
@@ -147,18 +139,16 @@ impl BackendSet {
     fn found(&self, found: discovery::Found) {
         let members: Vec<_> =
             self.members.read().values().map(|member| member.backend.clone()).collect();
-        let is_dns = self.context.settings.load().pool.dns.is_some();
+        let pool = &self.context.settings.load_full().pool;
+        let is_dns = pool.dns.is_some();
         let kept = members.iter().filter(|backend| !is_dns || backend.is_up());
-        let wanted = found.unwrap_or_else(|| {
+        let mut wanted = found.unwrap_or_else(|| {
             kept.map(|backend| (backend.server_name.clone(), backend.url.clone())).collect()
         });
+        wanted.retain(|(_, url)| !pool.drain.contains(url));
         let is_member = |url: &BackendUrl| self.get(&url.to_string()).is_some();
         if wanted.len() != members.len() || !wanted.iter().all(|(_, url)| is_member(url)) {
-            tracing::info!(
-                pool = self.context.settings.load().pool.name,
-                backends = wanted.len(),
-                "backends changed"
-            );
+            tracing::info!(pool = pool.name, backends = wanted.len(), "backends changed");
             self.set_members(wanted);
         }
         self.listed.send_replace(true);
@@ -176,12 +166,8 @@ impl BackendSet {
             .collect();
         let names: Vec<_> = backends.iter().map(|backend| backend.name.clone()).collect();
         let ids = self.context.scheduler.set_backends(self.context.pool, &names);
-        backends.iter().zip(ids).for_each(|(backend, id)| backend.set_id(Some(id)));
-        // The models stand until a backend next reports, so a pool that is briefly empty keeps them.
-        self.context
-            .reported
-            .lock()
-            .retain(|name, _| backends.iter().any(|backend| &backend.name == name));
+        backends.iter().zip(&ids).for_each(|(backend, &id)| backend.set_id(Some(id)));
+        self.context.change_catalog(|catalog| catalog.set_members(names.into_iter().zip(ids)));
         for backend in backends {
             let member = old.remove(&backend.name).unwrap_or_else(|| {
                 let (done, probed) = watch::channel(false);

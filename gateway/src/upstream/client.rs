@@ -80,6 +80,10 @@ impl IdleConnections {
         idle.push_back((connection, Instant::now() + rest));
     }
 
+    pub fn clear(&self) {
+        self.0.lock().clear();
+    }
+
     pub fn close_stale(&self) {
         self.0.lock().retain(|(_, from)| from.elapsed() < MAX_IDLE_TIME);
     }

@@ -31,6 +31,41 @@ const ACTIVITY: &[&str] = &[
 const VLLM_CACHE: &str = "vllm:cache_config_info";
 const SGLANG_CACHE: &str = "sglang:max_total_num_tokens";
 
+/// Counters that move at every step of the engine.
+const STEPS: &[&str] = &[
+    "vllm:generation_tokens_total",
+    "sglang:realtime_tokens_total",
+    "tgi_batch_inference_count",
+    "llamacpp:n_decode_total",
+];
+/// Figures that move when a step only prefills or embeds.
+const PREFILLS: &[&str] =
+    &["vllm:prompt_tokens_total", "vllm:kv_cache_usage_perc", "sglang:token_usage"];
+const VLLM_SLEEP: &str = "vllm:engine_sleep_state";
+
+/// Whether an engine is working.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Pulse {
+    /// Changes whenever the engine does anything.
+    pub progress: f64,
+    /// Whether `progress` moves at every step, so that its standing still means something.
+    pub counts_steps: bool,
+    pub is_asleep: bool,
+}
+
+pub fn pulse(page: &str) -> Pulse {
+    let mut pulse = Pulse::default();
+    for sample in samples(page).filter(|sample| sample.value.is_finite()) {
+        pulse.counts_steps |= STEPS.contains(&sample.name);
+        if [STEPS, PREFILLS, ACTIVITY].iter().any(|names| names.contains(&sample.name)) {
+            pulse.progress += sample.value;
+        }
+        let is_awake_gauge = || sample.label("sleep_state").is_some_and(|state| state == "awake");
+        pulse.is_asleep |= sample.name == VLLM_SLEEP && sample.value == 0.0 && is_awake_gauge();
+    }
+    pulse
+}
+
 pub fn read(page: &str) -> Option<EngineReport> {
     let wanted = |name: &str| {
         [RUNNING, WAITING, KV_USAGE, ACTIVITY, &[VLLM_CACHE, SGLANG_CACHE]]

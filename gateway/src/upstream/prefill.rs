@@ -125,8 +125,8 @@ impl Backend {
         Some(Prefill::Ignores)
     }
 
-    /// The tokens in `text` by the model's own tokenizer, if the backend will say.
-    pub async fn count_tokens(&self, model: Option<&str>, text: &str) -> Option<u64> {
+    /// The tokens in `text` by the model's own tokenizer, if the backend will say. llama.cpp also takes a list.
+    pub async fn count_tokens(&self, model: Option<&str>, text: Value) -> Option<u64> {
         // vLLM and SGLang read `prompt`; llama.cpp reads `content`.
         let body =
             json!({"model": model, "prompt": text, "content": text, "add_special_tokens": false});

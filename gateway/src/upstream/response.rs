@@ -1,6 +1,7 @@
 //! The body of a backend's reply, with the connection that it arrives on.
 
-use std::pin::Pin;
+use std::future::ready;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,18 +14,22 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::backend::{Backend, Failure};
+use super::backend::{Backend, Failure, Sender};
 use super::client::Connection;
 use super::health::Observation;
 
 /// The silence that is enough if the backend does not answer its health probes either.
-const UNRESPONSIVE_SILENCE: Duration = Duration::from_secs(10);
+pub const UNRESPONSIVE_SILENCE: Duration = Duration::from_secs(10);
 
 /// Dropping it closes the connection.
 pub struct ResponseBody {
     backend: Arc<Backend>,
     connection: Connection,
     body: Incoming,
+    sender: Sender,
+    /// Whether its pieces come from the model, as an error's and a tokenizer's do not.
+    shows_activity: bool,
+    is_judged: bool,
     ends_by_closing: bool,
     timeouts: Timeouts,
     /// Whether the latest piece was more than a comment, and when such a piece was last passed on.
@@ -39,7 +44,9 @@ impl ResponseBody {
         response: Response<Incoming>,
         backend: Arc<Backend>,
         connection: Connection,
+        sender: Sender,
     ) -> Response<Self> {
+        let shows_activity = response.status().is_success() && !sender.is_light;
         let is_chunked = response.headers().contains_key(TRANSFER_ENCODING);
         let ends_by_closing = !is_chunked && response.size_hint().exact().is_none();
         let timeouts = backend.context.settings.load().pool.timeouts;
@@ -48,6 +55,9 @@ impl ResponseBody {
             backend,
             connection,
             body,
+            sender,
+            shows_activity,
+            is_judged: false,
             ends_by_closing,
             timeouts,
             had_data: false,
@@ -73,11 +83,13 @@ impl ResponseBody {
         let (began, Timeouts { silence, response, .. }) = (Instant::now(), self.timeouts);
         if std::mem::take(&mut self.had_data) {
             self.last_data = began;
-            self.backend.note_activity(began);
+            if self.shows_activity {
+                self.backend.note_activity(began);
+            }
         }
         let latest = self.last_data + response.0.max(silence.0);
         let silent = async {
-            let mut wake = began;
+            let (mut wake, _awaiting) = (began, self.backend.await_output(self.sender));
             loop {
                 let quiet_since = began.max(self.backend.last_active());
                 let has_stopped =
@@ -101,26 +113,42 @@ impl ResponseBody {
         Ok(data)
     }
 
-    /// All the rest. More than `limit` counts as broken.
-    pub async fn collect(&mut self, limit: usize) -> Result<Bytes, Failure> {
-        let (mut pieces, mut length) = (Vec::new(), 0);
-        while self.bytes_left() != Some(0)
-            && let Some(piece) = self.next().await?
-        {
+    /// Reads until the end, or until it has more than `limit`, or until `enough` resolves. Returns what it has
+    /// read, and whether that is all.
+    pub async fn collect(
+        &mut self,
+        limit: usize,
+        enough: impl Future,
+    ) -> Result<(Bytes, bool), Failure> {
+        let (mut pieces, mut length, mut enough) = (Vec::new(), 0, pin!(enough));
+        let is_all = loop {
+            let piece = tokio::select! {
+                biased;
+                () = ready(()), if length > limit || self.bytes_left() == Some(0) => break length <= limit,
+                piece = self.next() => piece?,
+                _ = &mut enough => break false,
+            };
+            let Some(piece) = piece else { break true };
             length += piece.len();
-            (length <= limit).then(|| pieces.push(piece)).ok_or(Failure::Broken)?;
+            pieces.push(piece);
+        };
+        Ok((if pieces.len() == 1 { pieces.remove(0) } else { pieces.concat().into() }, is_all))
+    }
+
+    /// Counts the reply for or against its backend. Only the first verdict counts.
+    pub fn judge(&mut self, is_served: bool) {
+        if std::mem::replace(&mut self.is_judged, true) || self.sender.is_light {
+            return;
         }
-        Ok(if pieces.len() == 1 { pieces.remove(0) } else { pieces.concat().into() })
+        if is_served {
+            self.backend.note_activity(Instant::now());
+            self.backend.observe(Observation::Served, "");
+        }
+        self.backend.context.judge(&self.backend, self.sender.client, is_served);
     }
 
     /// The reply was read to its end. Keeps the connection for another request.
-    pub fn succeeded(self, was_stream: bool) {
+    pub fn recycle(self, was_stream: bool) {
         self.backend.idle.put(self.connection, was_stream);
-        self.backend.observe(Observation::Served, "");
-    }
-
-    /// Counts the reply against the backend's health.
-    pub fn failed(self) {
-        self.backend.observe(Observation::Failed, "requests keep failing");
     }
 }

@@ -188,6 +188,8 @@ impl Gateway {
             parts: self.parts(planned),
             max_wait: None,
             is_retry,
+            reach: Default::default(),
+            is_light: false,
             payment: Payment::Local,
         };
         self.admission.arrive(now, arrival)

@@ -32,9 +32,19 @@ pub struct Node<'a> {
     pub kind: Kind,
     /// The value as written.
     pub raw: &'a [u8],
+    escapes: Escapes,
     /// Where the member starts, key included, and where the value ends.
     start: usize,
     end: usize,
+}
+
+/// What a string's escapes amount to.
+#[derive(Clone, Copy, Debug, Default)]
+struct Escapes {
+    /// How much longer they are than the UTF-8 that they stand for.
+    extra_bytes: u32,
+    /// Whether it has any that another client might have written as plain text.
+    has_optional: bool,
 }
 
 impl<'a> Node<'a> {
@@ -53,6 +63,18 @@ impl<'a> Node<'a> {
             (Kind::String, [_, text @ .., _]) => text,
             _ => &[],
         }
+    }
+
+    /// The bytes of a string's content once its escapes are resolved.
+    pub fn text_bytes(&self) -> usize {
+        self.text().len().saturating_sub(self.escapes.extra_bytes as usize)
+    }
+
+    /// A string's content with only the escapes that JSON requires, so the same however it was written.
+    pub fn canonical_text(&self) -> Cow<'a, [u8]> {
+        let resolved = self.escapes.has_optional.then(|| serde_json::from_slice(self.raw).ok());
+        let quoted = resolved.flatten().and_then(|text: String| serde_json::to_vec(&text).ok());
+        quoted.map_or(Cow::Borrowed(self.text()), |it| Cow::Owned(it[1..it.len() - 1].to_vec()))
     }
 
     /// The key with its escapes resolved, as an engine will read it.
@@ -82,7 +104,13 @@ pub enum Error {
 
 /// Calls `visit` for every value, a container after its contents. Does not check for UTF-8.
 pub fn walk<'a>(bytes: &'a [u8], visit: impl FnMut(Node<'a>)) -> Result<(), Error> {
-    let mut walker = Walker { bytes, at: 0, delimiters: Delimiters::new(bytes), visit };
+    let mut walker = Walker {
+        bytes,
+        at: 0,
+        escapes: Escapes::default(),
+        delimiters: Delimiters::new(bytes),
+        visit,
+    };
     walker.value(0, &[], None)?;
     match walker.peek() {
         None => Ok(()),
@@ -93,6 +121,8 @@ pub fn walk<'a>(bytes: &'a [u8], visit: impl FnMut(Node<'a>)) -> Result<(), Erro
 struct Walker<'a, F> {
     bytes: &'a [u8],
     at: usize,
+    /// Of the latest string.
+    escapes: Escapes,
     delimiters: Delimiters<'a, false>,
     visit: F,
 }
@@ -131,7 +161,7 @@ impl<'a, F: FnMut(Node<'a>)> Walker<'a, F> {
             _ => self.word(b"null", Kind::Null),
         }?;
         let (raw, start) = (&self.bytes[from..self.at], key_at.unwrap_or(from));
-        (self.visit)(Node { depth, key, kind, raw, start, end: self.at });
+        (self.visit)(Node { depth, key, kind, raw, escapes: self.escapes, start, end: self.at });
         Ok(())
     }
 
@@ -171,7 +201,8 @@ impl<'a, F: FnMut(Node<'a>)> Walker<'a, F> {
     }
 
     fn string(&mut self) -> Result<(), Error> {
-        self.at = closing_quote(self.bytes, &mut self.delimiters, self.at + 1)? + 1;
+        (self.at, self.escapes) = closing_quote(self.bytes, &mut self.delimiters, self.at + 1)?;
+        self.at += 1;
         Ok(())
     }
 
@@ -211,7 +242,7 @@ impl<'a, F: FnMut(Node<'a>)> Walker<'a, F> {
 
 /// Given the bytes after a string's opening quote, the distance to its closing quote.
 pub fn string_length(bytes: &[u8]) -> Option<usize> {
-    closing_quote(bytes, &mut Delimiters::new(bytes), 0).ok()
+    closing_quote(bytes, &mut Delimiters::new(bytes), 0).ok().map(|(at, _)| at)
 }
 
 #[inline(never)]
@@ -219,19 +250,33 @@ fn closing_quote(
     bytes: &[u8],
     delimiters: &mut Delimiters<false>,
     mut at: usize,
-) -> Result<usize, Error> {
+) -> Result<(usize, Escapes), Error> {
+    let mut escapes = Escapes::default();
     let expected = loop {
         at = delimiters.find(at).unwrap_or(bytes.len());
-        at += match &bytes[at..] {
-            [b'"', ..] => return Ok(at),
-            [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
+        let (written, meant) = match &bytes[at..] {
+            [b'"', ..] => return Ok((at, escapes)),
+            [b'\\', b'"' | b'\\' | b'b' | b'f' | b'n' | b'r' | b't', ..] => (2, 1),
+            [b'\\', b'/', ..] => {
+                escapes.has_optional = true;
+                (2, 1)
+            }
             [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|x| x.is_ascii_hexdigit()) => {
-                6
+                escapes.has_optional = true;
+                let bytes = match [a, b, c].map(u8::to_ascii_lowercase) {
+                    [b'0', b'0', ..=b'7'] => 1,
+                    // Each half of a surrogate pair is half of four bytes.
+                    [b'0', ..=b'7', _] | [b'd', b'8'..=b'f', _] => 2,
+                    _ => 3,
+                };
+                (6, bytes)
             }
             [b'\\', ..] => break "a valid escape",
             [] => break "a closing quote",
             _ => break "an escape such as \\n for the control character",
         };
+        at += written as usize;
+        escapes.extra_bytes = escapes.extra_bytes.saturating_add(written - meant);
     };
     Err(Error::Syntax { at, expected })
 }
@@ -253,6 +298,18 @@ mod tests {
         assert_eq!(found.len(), 2);
         assert_eq!(&SAMPLE[found[1].member()], r#""": {}"#);
         assert_eq!(*unescape(br"b\u0041"), *b"bA");
+    }
+
+    #[test]
+    fn a_string_has_one_size_and_one_canonical_form_however_it_is_escaped() {
+        let written = [r#""A/é\nя中😀""#, r#""\u0041\/\u00E9\u000a\u044f\u4e2d\uD83D\ude00""#];
+        for text in written {
+            walk(text.as_bytes(), |node| {
+                assert_eq!(node.text_bytes(), "A/é\nя中😀".len());
+                assert_eq!(*node.canonical_text(), *r"A/é\nя中😀".as_bytes());
+            })
+            .unwrap();
+        }
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::framer::{EventFramer, Framed, data_of, event_ends};
+use super::framer::{EventFramer, Framed, data_of, events};
 use super::template::EventTemplate;
 use super::usage::{TokenCounts, Usage};
 use crate::Api;
@@ -14,14 +14,44 @@ use crate::json::{self, Kind};
 /// An event is usually one token, but engines can put several in one. Tokens average fewer bytes than
 /// this, so text length over it is a lower bound on the tokens of a stream that reports no usage.
 const MOST_BYTES_PER_TOKEN: u64 = 6;
-/// vLLM takes no more prompts in one request.
-const MAX_PROMPTS: usize = 1024;
+/// The engines that count each choice by itself take far fewer.
+const MAX_CHOICES: usize = 1024;
 
 /// An error that the backend sent inside the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StreamError {
     Overloaded,
+    /// The request is at fault.
+    Invalid,
     Other,
+}
+
+impl StreamError {
+    /// From the error as the engine wrote it.
+    pub fn of(error: &[u8]) -> Self {
+        let (mut is_overloaded, mut is_invalid) = (false, false);
+        let _ = json::walk(error, |node| match (node.key, node.text()) {
+            // TGI gives 422 in a chat stream whatever the cause, so only its message tells.
+            (b"code" | b"http_status_code", _) if node.kind == Kind::Number => {
+                is_overloaded |= matches!(node.raw, b"429" | b"503");
+                is_invalid |= matches!(node.raw, b"400" | b"413");
+            }
+            (b"error_type" | b"type", text) => {
+                is_overloaded |= text.starts_with(b"overloaded");
+                is_invalid |= matches!(text, b"validation" | b"invalid_request_error");
+            }
+            (b"message", text) => {
+                is_overloaded |= text == b"Model is overloaded";
+                is_invalid |= text.starts_with(b"Input validation error");
+            }
+            _ => {}
+        });
+        match (is_overloaded, is_invalid) {
+            (true, _) => Self::Overloaded,
+            (_, true) => Self::Invalid,
+            _ => Self::Other,
+        }
+    }
 }
 
 pub struct EventMeter {
@@ -36,8 +66,14 @@ pub struct EventMeter {
     chunks: u64,
     text_bytes: u64,
     counts: TokenCounts,
-    /// TGI counts each prompt of a completion by itself.
-    by_prompt: BTreeMap<u32, TokenCounts>,
+    /// TGI and llama.cpp count each choice by itself.
+    by_choice: BTreeMap<u32, TokenCounts>,
+    /// The request's sequences, and how many of them share each prompt.
+    sequences: (u64, u64),
+    /// How many choices have finished, and the latest of them.
+    finished: (u64, u32),
+    /// llama.cpp's event with a finish reason, until the next shows whether it is to get the `timings`.
+    finish: Option<Vec<u8>>,
     pub error: Option<StreamError>,
     /// The API's last event has passed.
     pub is_complete: bool,
@@ -47,10 +83,13 @@ pub struct EventMeter {
 #[derive(Default)]
 struct EventContent<'a> {
     text_bytes: usize,
+    texts: usize,
     /// Where its last text lies.
     text: Range<usize>,
     counts: Option<json::Node<'a>>,
+    timings: Option<json::Node<'a>>,
     no_choices: bool,
+    finishes: u64,
     index: u32,
     is_error: bool,
     is_last: bool,
@@ -67,10 +106,23 @@ impl EventMeter {
             chunks: 0,
             text_bytes: 0,
             counts: TokenCounts::default(),
-            by_prompt: BTreeMap::new(),
+            by_choice: BTreeMap::new(),
+            sequences: (1, 1),
+            finished: (0, 0),
+            finish: None,
             error: None,
             is_complete: false,
         }
+    }
+
+    /// For a request with this many `sequences`, of which `copies` share each prompt.
+    pub fn of_sequences(self, sequences: u64, copies: u64) -> Self {
+        Self { sequences: (sequences, copies.max(1)), ..self }
+    }
+
+    /// Whether a choice that was asked for has no finish reason yet, while another has.
+    pub fn lacks_choices(&self) -> bool {
+        (1..self.sequences.0).contains(&self.finished.0)
     }
 
     /// Output tokens seen so far.
@@ -80,49 +132,50 @@ impl EventMeter {
 
     pub fn usage(&self) -> Option<Usage> {
         self.counts.usage().or_else(|| {
-            self.by_prompt.values().filter_map(|counts| counts.usage()).reduce(|a, b| Usage {
-                prompt: a.prompt + b.prompt,
-                output: a.output + b.output,
-                cached: a.cached.zip(b.cached).map(|(a, b)| a + b),
-            })
+            let sum =
+                self.by_choice.values().filter_map(|counts| counts.usage()).reduce(|a, b| {
+                    Usage {
+                        prompt: a.prompt + b.prompt,
+                        output: a.output + b.output,
+                        cached: a.cached.zip(b.cached).map(|(a, b)| a + b),
+                    }
+                })?;
+            // Copies of a prompt take it from the cache, and it is charged once. TGI makes no copies.
+            let (sequences, copies) = self.sequences;
+            let copies = if self.by_choice.len() as u64 * copies > sequences { copies } else { 1 };
+            let prompt = sum.prompt / copies;
+            let cached = sum.cached.map(|cached| cached.saturating_sub(sum.prompt - prompt));
+            Some(Usage { prompt, cached, ..sum })
         })
     }
 
     /// Returns the events that `chunk` completes, less anything the client did not ask for.
     pub fn feed(&mut self, chunk: Bytes) -> Bytes {
-        if self.framer.held() == 0 && self.count_by_template(&chunk) {
+        if self.framer.held() == 0 && self.finish.is_none() && self.count_by_template(&chunk) {
             return chunk;
         }
-        let complete = match self.framer.feed(chunk) {
-            Framed::Events(events) => events,
+        let mut output = Vec::new();
+        match self.framer.feed(chunk) {
+            Framed::Events(whole) => {
+                for event in events(&whole) {
+                    self.pass(event, &mut output);
+                    self.is_mid_event = false;
+                }
+            }
             Framed::Piece(piece) => {
                 self.is_mid_event = true;
-                return piece;
+                output = [&self.finish.take().unwrap_or_default(), &piece[..]].concat();
             }
-        };
-        let (mut edited, mut copied, mut start) = (Vec::new(), 0, 0);
-        for end in event_ends(&complete) {
-            if let Some((gone, with)) = self.read(&complete[start..end]) {
-                edited.extend_from_slice(&complete[copied..start + gone.start]);
-                edited.extend_from_slice(with);
-                copied = start + gone.end;
-            }
-            (start, self.is_mid_event) = (end, false);
         }
-        if copied == 0 {
-            return complete;
-        }
-        edited.extend_from_slice(&complete[copied..]);
-        edited.into()
+        output.into()
     }
 
-    /// What is left when the stream has ended without a final blank line.
+    /// What is left when the stream has ended.
     pub fn flush(&mut self) -> Bytes {
-        let rest = self.framer.flush();
-        match self.read(&rest) {
-            Some((gone, with)) => [&rest[..gone.start], with, &rest[gone.end..]].concat().into(),
-            None => rest,
-        }
+        let (rest, mut output) = (self.framer.flush(), Vec::new());
+        self.pass(&rest, &mut output);
+        output.extend(self.finish.take().unwrap_or_default());
+        output.into()
     }
 
     fn count(&mut self, text_bytes: usize) {
@@ -132,11 +185,40 @@ impl EventMeter {
 
     /// Counts the event and returns true if it matches the template.
     fn count_by_template(&mut self, event: &[u8]) -> bool {
-        self.template.text_of(event).map(|text| self.count(text.len())).is_some()
+        self.template.text_of(event).map(|text| self.count(json::unescape(text).len())).is_some()
     }
 
-    /// Meters one event. If the client must not see all of it, returns a range and its replacement.
-    fn read(&mut self, event: &[u8]) -> Option<(Range<usize>, &'static [u8])> {
+    /// Meters one event, and adds to `output` what the client is to see now.
+    fn pass(&mut self, event: &[u8], output: &mut Vec<u8>) {
+        let mut held = self.finish.take().unwrap_or_default();
+        let read = self.read(event).filter(|_| self.hide_usage);
+        let shown: &[&[u8]] = match &read {
+            Some((at, EventContent { counts: Some(node), .. }))
+                if self.api == Api::GenerateStream =>
+            {
+                &[&event[..at + node.value().start], b"null", &event[at + node.value().end..]]
+            }
+            Some((at, EventContent { counts: Some(_), no_choices: true, timings, .. })) => {
+                // Had it not been asked for usage, llama.cpp would have put these in its finishing event.
+                if let Some((timings, end)) = timings.zip(memchr::memrchr(b'}', &held)) {
+                    held.splice(end..end, [b",", &event[*at..][timings.member()]].concat());
+                }
+                &[]
+            }
+            Some((_, EventContent { finishes: 1.., timings: None, .. }))
+                if self.api == Api::Chat =>
+            {
+                self.finish = Some(event.to_vec());
+                &[]
+            }
+            _ => &[event],
+        };
+        output.extend(held);
+        shown.iter().for_each(|piece| output.extend_from_slice(piece));
+    }
+
+    /// Meters one event. Unless it is a known kind, returns where its data starts and what that holds.
+    fn read<'a>(&mut self, event: &'a [u8]) -> Option<(usize, EventContent<'a>)> {
         if self.count_by_template(event) {
             return None;
         }
@@ -152,27 +234,22 @@ impl EventMeter {
         }
         self.is_complete |= content.is_last;
         if content.is_error {
-            self.error = Some(if says_overloaded(data) {
-                StreamError::Overloaded
-            } else {
-                StreamError::Other
-            });
+            self.error = Some(StreamError::of(data));
         }
-        let node = content.counts?;
-        let counts = TokenCounts::parse(node.raw)?;
-        if self.api == Api::Completions && !content.no_choices && self.by_prompt.len() < MAX_PROMPTS
-        {
-            self.by_prompt.insert(content.index, counts);
-        } else {
-            self.counts = counts.or(self.counts);
+        if content.finishes > 0 {
+            self.finished = (self.finished.0 + content.finishes, content.index);
         }
-        match (self.hide_usage, self.api) {
-            (true, Api::GenerateStream) => {
-                Some((offset + node.value().start..offset + node.value().end, b"null"))
+        if let Some(counts) = content.counts.and_then(|node| TokenCounts::parse(node.raw)) {
+            let choice = match content.no_choices {
+                true => content.timings.map(|_| self.finished.1),
+                false => (self.api == Api::Completions).then_some(content.index),
+            };
+            match choice.filter(|_| self.by_choice.len() < MAX_CHOICES) {
+                Some(choice) => _ = self.by_choice.insert(choice, counts),
+                None => self.counts = counts.or(self.counts),
             }
-            (true, _) if content.no_choices => Some((0..event.len(), b"")),
-            _ => None,
         }
+        Some((offset, content))
     }
 }
 
@@ -187,9 +264,13 @@ fn parse_event(api: Api, data: &[u8]) -> Option<EventContent<'_>> {
             Kind::String,
         ) if api != Api::Responses => content.add_text(&node),
         (b"choices", Kind::Array) if node.depth == 1 => content.no_choices = node.is_empty_array(),
-        (b"index", Kind::Number) if node.depth == 3 && api == Api::Completions => {
+        (b"index", Kind::Number) if node.depth == 3 => {
             content.index = serde_json::from_slice(node.raw).unwrap_or(0);
         }
+        (b"finish_reason", Kind::String) if node.depth == 3 => {
+            content.finishes += u64::from(!node.text().is_empty())
+        }
+        (b"timings", Kind::Object) if node.depth == 1 => content.timings = Some(node),
         (b"error", Kind::Object | Kind::String) if node.depth <= 2 => content.is_error = true,
         (b"generated_text", Kind::String) if node.depth == 1 => content.is_last = true,
         (b"type", Kind::String) if node.depth == 1 => {
@@ -211,29 +292,19 @@ fn parse_event(api: Api, data: &[u8]) -> Option<EventContent<'_>> {
 impl EventContent<'_> {
     fn add_text(&mut self, node: &json::Node) {
         if !node.text().is_empty() {
-            self.text_bytes += node.text().len();
+            self.text_bytes += node.text_bytes();
+            self.texts += 1;
             self.text = node.value().start + 1..node.value().end - 1;
         }
     }
 
     fn is_one_token(&self) -> bool {
-        let has_one_text = self.text_bytes > 0 && self.text_bytes == self.text.len();
-        has_one_text && self.counts.is_none() && !self.is_error && !self.is_last
+        self.texts == 1
+            && self.finishes == 0
+            && self.counts.is_none()
+            && !self.is_error
+            && !self.is_last
     }
-}
-
-/// Whether an error event means overload. SGLang and vLLM give a status code; TGI only a message.
-pub fn says_overloaded(data: &[u8]) -> bool {
-    let mut found = false;
-    let _ = json::walk(data, |node| {
-        found |= match node.key {
-            b"code" | b"http_status_code" => matches!(node.raw, b"429" | b"503"),
-            b"error_type" | b"type" => node.text().starts_with(b"overloaded"),
-            b"message" => node.text() == b"Model is overloaded",
-            _ => false,
-        };
-    });
-    found
 }
 
 #[cfg(test)]
@@ -258,10 +329,14 @@ mod tests {
     #[test]
     fn real_streams_give_the_same_bytes_and_charge_at_every_split() {
         for (capture, newline) in [(VLLM, "\n"), (VLLM, "\r\n"), (LLAMA, "\n")] {
-            let without: String = capture
-                .split_inclusive("\n\n")
-                .filter(|event| !event.contains("\"usage\""))
-                .collect();
+            let mut without = String::new();
+            for event in capture.split_inclusive("\n\n") {
+                match (event.contains("\"usage\""), event.find(",\"timings\"")) {
+                    (true, Some(at)) => without.replace_range(without.len() - 3.., &event[at..]),
+                    (true, None) => {}
+                    (false, _) => without += event,
+                }
+            }
             let (stream, without) =
                 (capture.replace('\n', newline), without.replace('\n', newline));
             for at in (0..stream.len()).filter(|at| at % 7 == 0 || stream.len() - at < 700) {
@@ -325,6 +400,26 @@ mod tests {
     }
 
     #[test]
+    fn llama_cpp_s_choices_add_up_and_share_their_prompt() {
+        let choice = |index| {
+            let usage = r#"{"choices":[],"usage":{"prompt_tokens":31,"completion_tokens":7}}"#;
+            format!(
+                "data: {{\"choices\":[{{\"finish_reason\":\"stop\",\"index\":{index}}}]}}\n\ndata: {usage}\n\n"
+            )
+        };
+        let mut meter = EventMeter::new(Api::Chat, false).of_sequences(2, 2);
+        meter.feed(choice(1).into());
+        assert!(meter.lacks_choices());
+        meter.feed(choice(0).replace("\"usage\"", "\"timings\":{},\"usage\"").into());
+        assert!(!meter.lacks_choices());
+        assert_eq!(counted(&meter), (31, 7));
+        let mut meter = EventMeter::new(Api::Chat, false).of_sequences(2, 2);
+        meter
+            .feed((choice(1) + &choice(0)).replace("\"usage\"", "\"timings\":{},\"usage\"").into());
+        assert_eq!(counted(&meter), (31, 14));
+    }
+
+    #[test]
     fn batched_chunks_are_counted_by_their_length() {
         let event = format!(
             "data: {{\"choices\":[{{\"delta\":{{\"content\":\"{}\"}}}}]}}\n\n",
@@ -350,7 +445,7 @@ mod tests {
         );
         assert_eq!(
             fault(r#"{"error":{"message":"too long","code":400}}"#),
-            Some(StreamError::Other)
+            Some(StreamError::Invalid)
         );
         assert_eq!(fault(r#"{"choices":[{"delta":{"content":"error"}}],"error":null}"#), None);
     }

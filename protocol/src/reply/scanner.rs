@@ -27,9 +27,9 @@ pub struct UsageScanner {
 }
 
 impl UsageScanner {
-    /// Starts from the values of `x-prompt-tokens` and `x-generated-tokens`, where TGI gives them.
-    pub fn with_headers(prompt: Option<&[u8]>, generated: Option<&[u8]>) -> Self {
-        Self { counts: TokenCounts::from_headers(prompt, generated), ..Self::default() }
+    /// Starts from the counts that some engines give in the reply's headers.
+    pub fn with_headers<'a>(header: impl Fn(&str) -> Option<&'a [u8]>) -> Self {
+        Self { counts: TokenCounts::from_headers(header), ..Self::default() }
     }
 
     pub fn usage(&self) -> Option<Usage> {

@@ -74,6 +74,8 @@ impl Status {
                         && matches!(node.text(), b"message_delta" | b"message");
                     whole.has_error |= node.text() == b"error";
                 }
+                // SGLang's errors are flat.
+                b"object" => whole.has_error |= node.text() == b"error",
                 _ => {}
             }
         });
@@ -90,14 +92,16 @@ impl Status {
     }
 }
 
-/// Whether a reply that is not streamed was aborted by its engine.
-pub fn is_aborted(api: Api, reply: &[u8]) -> bool {
-    let word: &[u8] = match api {
+/// [`Status::Aborted`] or [`Status::Error`], if a reply that is not streamed is one although its status was 200.
+pub fn fault_of(api: Api, reply: &[u8]) -> Option<Status> {
+    let abort: &[u8] = match api {
         Api::Messages => b"null",
         Api::Responses => b"\"cancelled\"",
         _ => b"\"abort\"",
     };
-    memchr::memmem::find(reply, word).is_some() && Status::of(api, reply) == Status::Aborted
+    let has = |word| memchr::memmem::find(reply, word).is_some();
+    let status = (has(abort) || has(b"\"error\"")).then(|| Status::of(api, reply));
+    status.filter(|status| matches!(status, Status::Aborted | Status::Error(_)))
 }
 
 /// The message of an error in any engine's shape.
@@ -138,7 +142,11 @@ mod tests {
             (Api::Responses, r#"{"status":"completed","error":null,"user":"cancelled"}"#, false),
         ];
         for (api, reply, expected) in cases {
-            assert_eq!(is_aborted(api, reply.as_bytes()), expected, "{reply}");
+            assert_eq!(
+                fault_of(api, reply.as_bytes()),
+                expected.then_some(Status::Aborted),
+                "{reply}"
+            );
         }
     }
 }

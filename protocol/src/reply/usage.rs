@@ -26,6 +26,13 @@ pub struct TokenCounts {
     /// Anthropic's; not part of its `input_tokens`.
     cache_read_input_tokens: Option<u32>,
     cache_creation_input_tokens: Option<u32>,
+    /// In Cohere's `meta`.
+    billed_units: Option<BilledUnits>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+struct BilledUnits {
+    input_tokens: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -36,19 +43,30 @@ struct Cached {
 impl TokenCounts {
     /// Whether a field of this name holds token counts.
     pub fn is_field(key: &[u8]) -> bool {
-        matches!(key, b"usage" | b"details")
+        matches!(key, b"usage" | b"details" | b"meta")
     }
 
     pub fn parse(object: &[u8]) -> Option<Self> {
-        serde_json::from_slice(object).ok()
+        let counts: Self = serde_json::from_slice(object).ok()?;
+        let billed = counts.billed_units.and_then(|units| units.input_tokens);
+        Some(Self { input_tokens: counts.input_tokens.or(billed), ..counts })
     }
 
-    /// From TGI's reply headers. A prompt count alone is ignored, or the output would go uncharged.
-    pub fn from_headers(prompt: Option<&[u8]>, generated: Option<&[u8]>) -> Self {
-        let count = |value: Option<&[u8]>| str::from_utf8(value?).ok()?.parse().ok();
-        let completion_tokens = count(generated);
-        let prompt_tokens = completion_tokens.and(count(prompt));
+    /// From the headers of TGI, of TEI, or of vLLM's binary embeddings.
+    pub fn from_headers<'a>(header: impl Fn(&str) -> Option<&'a [u8]>) -> Self {
+        #[derive(Deserialize)]
+        struct Metadata {
+            usage: TokenCounts,
+        }
+        let count = |name| str::from_utf8(header(name)?).ok()?.parse().ok();
+        let completion_tokens = count("x-generated-tokens");
+        // TGI's prompt count alone is ignored, or the output would go uncharged.
+        let prompt_tokens =
+            completion_tokens.and(count("x-prompt-tokens")).or(count("x-compute-tokens"));
+        let metadata =
+            header("metadata").and_then(|text| serde_json::from_slice::<Metadata>(text).ok());
         Self { prompt_tokens, completion_tokens, ..Self::default() }
+            .or(metadata.map(|it| it.usage).unwrap_or_default())
     }
 
     /// Fills the counts that these leave out from an earlier report. Reports are cumulative.
@@ -66,6 +84,7 @@ impl TokenCounts {
             cache_creation_input_tokens: self
                 .cache_creation_input_tokens
                 .or(earlier.cache_creation_input_tokens),
+            billed_units: None,
         }
     }
 

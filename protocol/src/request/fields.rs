@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
+use super::content::{Content, Contents};
 use crate::InvalidRequest;
 use crate::json::{self, Kind, Node};
 
@@ -18,6 +19,7 @@ pub struct Fields<'a> {
     parent: &'static str,
     pub source: &'a [u8],
     pub list: Vec<Field<'a>>,
+    pub contents: Contents<'a>,
 }
 
 pub struct Field<'a> {
@@ -26,57 +28,15 @@ pub struct Field<'a> {
     pub content: Content,
 }
 
-/// Totals over everything nested in a field.
-#[derive(Clone, Copy, Default)]
-pub struct Content {
-    pub text_bytes: u64,
-    pub media: u64,
-    /// Numbers inside lists. In a prompt these are token ids.
-    pub numbers: u64,
-    /// Items of the field's own list that are not numbers. In `prompt` each is a separate prompt.
-    pub items: u64,
-}
-
-impl Content {
-    fn add(&mut self, node: &Node) {
-        match node.kind {
-            Kind::String if is_media(node) => self.media += 1,
-            Kind::String => self.text_bytes += node.text().len() as u64,
-            Kind::Number if node.key.is_empty() => self.numbers += 1,
-            _ => {}
-        }
-        self.items +=
-            u64::from(node.depth == 2 && node.key.is_empty() && node.kind != Kind::Number);
-    }
-}
-
-/// An image or a clip, inline or by URL, whose length says nothing of its tokens.
-fn is_media(node: &Node) -> bool {
-    let text = node.text();
-    let unbroken = || memchr::memchr(b' ', text).is_none();
-    match node.key {
-        b"url" | b"image_url" | b"video_url" | b"audio_url" => {
-            [b"data:", b"http:", b"https", b"file:"].iter().any(|start| text.starts_with(*start))
-                && unbroken()
-        }
-        b"data" | b"file_data" => node.depth > 1 && text.len() > 64 && unbroken(),
-        _ => false,
-    }
-}
-
 impl<'a> Fields<'a> {
     pub fn parse(parent: &'static str, source: &'a [u8]) -> Result<Self, InvalidRequest> {
-        let (mut list, mut content, mut root) = (Vec::new(), Content::default(), Kind::Null);
+        let (mut list, mut contents, mut root) = (Vec::new(), Contents::default(), Kind::Null);
         json::walk(source, |node| {
-            content.add(&node);
+            contents.add(&node);
             match node.depth {
                 0 => root = node.kind,
                 1 if list.len() <= MAX_FIELDS => {
-                    list.push(Field {
-                        name: node.name(),
-                        node,
-                        content: std::mem::take(&mut content),
-                    });
+                    list.push(Field { name: node.name(), node, content: contents.end_field() });
                 }
                 _ => {}
             }
@@ -93,11 +53,11 @@ impl<'a> Fields<'a> {
                 format!("An object has over {MAX_FIELDS} fields."),
             ));
         }
-        Ok(Self { parent, source, list })
+        Ok(Self { parent, source, list, contents })
     }
 
     #[cold]
-    fn invalid(&self, name: &str, what: &str) -> InvalidRequest {
+    pub fn invalid(&self, name: &str, what: &str) -> InvalidRequest {
         let path = if self.parent.is_empty() {
             name.to_owned()
         } else {
@@ -141,7 +101,7 @@ impl<'a> Fields<'a> {
         field.map_or(Ok(Self::default()), |field| Self::parse(name, field.node.raw))
     }
 
-    fn last(&self, name: &str) -> Option<&Node<'a>> {
+    pub fn last(&self, name: &str) -> Option<&Node<'a>> {
         self.list.iter().rfind(|field| field.name == name.as_bytes()).map(|field| &field.node)
     }
 

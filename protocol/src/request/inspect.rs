@@ -2,30 +2,14 @@
 
 use std::borrow::Cow;
 
-use smallvec::SmallVec;
-
-use super::fields::{Field, Fields};
-use crate::json::Kind;
-use crate::{Api, Dialect, InvalidRequest};
+use super::content::MAX_MEDIA_IDS;
+use super::fields::Fields;
+use super::{prompt, steering};
+use crate::{Api, InvalidRequest};
 
 /// The most sequences that one request counts as; vLLM allows no more.
 const MAX_SEQUENCES: u64 = 16_384;
 
-/// Fields that become prompt, in the order that chat templates put them.
-const PROMPT_FIELDS: [&str; 12] = [
-    "tools",
-    "functions",
-    "system",
-    "instructions",
-    "query",
-    "messages",
-    "prompt",
-    "input",
-    "inputs",
-    "documents",
-    "texts",
-    "suffix",
-];
 /// Engines differ on which of these wins, so the largest is assumed.
 pub const LIMIT_FIELDS: [&str; 4] =
     ["max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"];
@@ -46,14 +30,21 @@ pub struct RequestSize {
 }
 
 pub struct Inspection<'a> {
-    pub(crate) api: Api,
+    /// Never [`Api::Compat`]: the body says which of TGI's two APIs that stands for.
+    pub api: Api,
+    pub(crate) is_compat: bool,
     pub(crate) fields: Fields<'a>,
     pub model: Option<Cow<'a, str>>,
+    /// The LoRA adapter that a request to TGI's own routes picks.
+    pub adapter: Option<Cow<'a, str>>,
     pub cache_salt: Option<Cow<'a, str>>,
+    pub previous_response_id: Option<Cow<'a, str>>,
+    /// The sequences that each prompt gets.
+    pub copies: u64,
     pub streamed: bool,
     pub size: RequestSize,
-    /// The prompt's fields as written.
-    pub prompt: SmallVec<[&'a [u8]; 2]>,
+    /// As [`prompt::find`] gives it.
+    pub(super) prompt: Vec<(usize, usize)>,
     /// Present for a stream that reports usage only when asked.
     pub(crate) usage_switch: Option<UsageSwitch<'a>>,
 }
@@ -61,6 +52,11 @@ pub struct Inspection<'a> {
 impl Inspection<'_> {
     pub fn has_tools(&self) -> bool {
         self.fields.has("tools") || self.fields.has("functions")
+    }
+
+    /// Whether the engine may keep the reply, for a later request to name.
+    pub fn is_stored(&self) -> bool {
+        self.api == Api::Responses && self.fields.value("store") != false
     }
 
     /// Whether the rewritten request asks for usage that the client did not ask for.
@@ -84,35 +80,29 @@ pub fn inspect(api: Api, body: &[u8]) -> Result<Inspection<'_>, InvalidRequest> 
         return Err(InvalidRequest::new(None, format!("The body is not UTF-8 at byte {at}.")));
     }
     let fields = Fields::parse("", body)?;
-    let (mut size, mut prompt, mut prompts) = (RequestSize::default(), SmallVec::new(), 1);
-    for name in PROMPT_FIELDS {
-        let (kinds, wanted): (&[Kind], _) = match name {
-            "messages" | "tools" | "functions" => (&[Kind::Array], "must be a list"),
-            _ => (&[Kind::String, Kind::Array, Kind::Object], "must be a string or a list"),
-        };
-        let Some(Field { node, content, .. }) = fields.get(name, kinds, wanted)? else { continue };
-        prompt.push(node.raw);
-        match name {
-            // Templates print these as JSON, names and all.
-            "tools" | "functions" => size.text_bytes += node.raw.len() as u64,
-            "inputs" => add_markdown(&mut size, node.raw),
-            _ => {
-                size.text_bytes += content.text_bytes;
-                size.token_ids += content.numbers;
-                size.media += content.media;
-            }
-        }
-        if name == "prompt" && api == Api::Completions {
-            prompts = content.items.max(1);
-        }
+    steering::check(&fields)?;
+    if fields.contents.has_too_many_ids {
+        let message = format!("The body has over {MAX_MEDIA_IDS} `uuid` fields.");
+        return Err(InvalidRequest::new(None, message));
     }
+    let is_compat = api == Api::Compat;
+    let api = match api {
+        Api::Compat if fields.flag("stream")? => Api::GenerateStream,
+        Api::Compat => Api::Generate,
+        api => api,
+    };
+    let prompt = prompt::find(&fields)?;
+    let mut size = prompt::measure(api, &fields, &prompt);
+    let listed = fields.list.iter().find(|field| *field.name == *b"prompt");
+    let prompts =
+        listed.filter(|_| api == Api::Completions).map_or(1, |it| it.content.items.max(1));
 
     let mut limit = fields.largest(&LIMIT_FIELDS)?;
     let mut copies = fields.largest(&["n", "n_cmpl"])?;
     let streamed = api == Api::GenerateStream
         || (fields.flag("stream")? && api.generates() && api != Api::Generate);
-    let mut switch = None;
-    if api.dialect() == Dialect::Tgi {
+    let (mut switch, mut adapter) = (None, None);
+    if matches!(api, Api::Generate | Api::GenerateStream) {
         // SGLang has a route of the same name, whose batches and limits would go uncounted.
         fields.get(
             "text",
@@ -122,6 +112,7 @@ pub fn inspect(api: Api, body: &[u8]) -> Result<Inspection<'_>, InvalidRequest> 
         let parameters = fields.object("parameters")?;
         (limit, copies) =
             (parameters.largest(&["max_new_tokens"])?, parameters.largest(&["best_of"])?);
+        adapter = parameters.text("adapter_id")?.filter(|adapter| !adapter.is_empty());
         switch = (api == Api::GenerateStream).then_some(("parameters", "details", parameters));
     } else if matches!(api, Api::Chat | Api::Completions) {
         let options = fields.object("stream_options")?;
@@ -137,24 +128,21 @@ pub fn inspect(api: Api, body: &[u8]) -> Result<Inspection<'_>, InvalidRequest> 
     Ok(Inspection {
         api,
         model: fields.text("model")?.filter(|model| !model.is_empty()),
-        cache_salt: fields.text("cache_salt")?,
+        is_compat,
+        adapter,
+        // SGLang's own name for it.
+        cache_salt: fields.text("cache_salt")?.or(fields.text("extra_key").ok().flatten()),
+        previous_response_id: match api {
+            Api::Responses => fields.text("previous_response_id")?,
+            _ => None,
+        },
+        copies: copies.unwrap_or(1).clamp(1, MAX_SEQUENCES),
         streamed,
         size,
         prompt,
         usage_switch: usage_switch.transpose()?,
         fields,
     })
-}
-
-/// TGI takes images inside the text, as `![](data:image/png;base64,...)`.
-fn add_markdown(size: &mut RequestSize, mut text: &[u8]) {
-    while let Some(at) = memchr::memmem::find(text, b"![](data:") {
-        let Some(end) = memchr::memchr2(b')', b' ', &text[at..]) else { break };
-        size.text_bytes += at as u64;
-        size.media += 1;
-        text = &text[at + end..];
-    }
-    size.text_bytes += text.len() as u64;
 }
 
 #[cfg(test)]
@@ -188,6 +176,49 @@ mod tests {
             let found = size(api, &body);
             assert!(found.media == 1 && found.text_bytes < 20, "{found:?}");
         }
+    }
+
+    #[test]
+    fn text_counts_wherever_the_engine_would_print_it() {
+        let text = "я".repeat(5000);
+        let places = [
+            r#""chat_template_kwargs":{"a":"TEXT"}"#,
+            r#""chat_template_kwargs":{"TEXT":1}"#,
+            r#""chat_template":"TEXT""#,
+            r#""tool_prompt":"TEXT""#,
+            r#""documents":[{"TEXT":""}]"#,
+            r#""previous_input_messages":[{"content":"TEXT"}]"#,
+            r#""messages":[{"content":[{"type":"tool_use","input":{"data":"TEXT"}}]}]"#,
+            r#""messages":[{"content":[{"type":"tool_use","input":{"TEXT":null}}]}]"#,
+            r#""messages":[{"content":[{"source":{"data":"TEXT","type":"text"}}]}]"#,
+            r#""messages":[{"content":[{"input":{"url":"https://TEXT"}}]}]"#,
+        ];
+        for (place, text) in
+            places.iter().flat_map(|it| [(it, text.clone()), (it, "\\u044f".repeat(5000))])
+        {
+            let found = size(Api::Chat, &format!("{{{}}}", place.replace("TEXT", &text)));
+            assert!(
+                (10_000..10_100).contains(&found.text_bytes) && found.media == 0,
+                "{place}: {found:?}"
+            );
+        }
+        assert_eq!(size(Api::Pooling, r#"{"text_1":"abc","text_2":["d","e"]}"#).text_bytes, 8);
+    }
+
+    #[test]
+    fn a_prompt_and_its_conversation_are_known_however_they_are_written() {
+        let plain =
+            r#"{"messages":[{"role":"system","content":"s"},{"role":"user","content":"я"}]}"#;
+        let other = r#"{"messages": [{"content": "s", "role": "system"}, {"role": "user", "content":
+            [{"type": "text", "text": "\u044f", "cache_control": {"type": "ephemeral"}}]}]}"#;
+        let later = plain.replace(
+            "]}",
+            r#",{"role":"assistant","content":"a"},{"role":"user","content":"b"}]}"#,
+        );
+        let [plain, other, later] =
+            [plain, other, &later].map(|it| inspect(Api::Chat, it.as_bytes()).ok().unwrap());
+        assert_eq!(plain.prompt_text(), other.prompt_text());
+        assert_eq!([plain, other, later].map(|it| it.conversation()), ["я".as_bytes(); 3]);
     }
 
     #[test]

@@ -1,49 +1,63 @@
 //! Edits a request's body by splicing, so that everything else passes byte for byte.
 
-use std::ops::Range;
-
 use bytes::Bytes;
+use serde_json::Value;
 
+use super::fields::{Field, Fields};
 use super::inspect::{Inspection, UsageSwitch};
+use super::steering::steers_the_engine;
+use crate::Dialect;
 
-/// Fields by which a client could jump an engine's queue, reach other clients' state, give a
-/// prompt that is not counted, hide the token counts, or have work outlive its request.
-pub fn steers_the_engine(name: &[u8]) -> bool {
-    matches!(
-        name,
-        // vLLM, and the Responses API
-        b"priority" | b"request_id" | b"kv_transfer_params" | b"ec_transfer_params" | b"vllm_xargs"
-        | b"prompt_embeds" | b"background"
-        // SGLang
-        | b"rid" | b"lora_path" | b"session_params" | b"custom_logit_processor" | b"extra_key" | b"input_ids"
-        // llama.cpp
-        | b"id_slot" | b"lora" | b"response_fields"
-    )
-}
-
-/// The body for the backend, in pieces that are mostly slices of the client's. It has `salt`, which
-/// must need no escaping, as its `cache_salt`.
-pub fn rewrite(body: &Bytes, inspection: &Inspection, salt: Option<&str>) -> Vec<Bytes> {
+/// The body for the backend, in pieces that are mostly slices of the client's. It has the top-level fields of
+/// `set`, and no `cache_salt` but one of those. Each media id is replaced by what `scope` makes of it.
+pub fn rewrite(
+    body: &Bytes,
+    inspection: &Inspection,
+    set: &[(&str, String)],
+    scope: impl Fn(&[u8]) -> String,
+) -> Vec<Bytes> {
     let switch = inspection.usage_switch.as_ref().filter(|switch| !switch.is_on);
     let mut added: Vec<Vec<u8>> = switch.iter().map(|switch| switched_on(switch)).collect();
-    added.extend(salt.map(|salt| format!(r#""cache_salt":"{salt}""#).into_bytes()));
+    let quoted = |text: &str| Value::from(text).to_string();
+    added.extend(set.iter().map(|(name, value)| format!(r#""{name}":{}"#, quoted(value)).into()));
     let is_removed = |name: &[u8]| {
         steers_the_engine(name)
             || name == b"cache_salt"
+            || set.iter().any(|(own, _)| own.as_bytes() == name)
             || switch.is_some_and(|switch| switch.object.as_bytes() == name)
     };
-    let fields = &inspection.fields.list;
-    if added.is_empty() && !fields.iter().any(|field| is_removed(&field.name)) {
+    let Fields { list: fields, contents, .. } = &inspection.fields;
+    let ids_of = |field: &Field| &contents.media_ids[field.content.media_ids.clone()];
+    // Anthropic's parts have no such ids.
+    let has_ids = inspection.api.dialect() != Dialect::Anthropic;
+    let mut ids: Vec<_> = inspection.prompt_fields().filter(|_| has_ids).flat_map(ids_of).collect();
+    if added.is_empty() && ids.is_empty() && !fields.iter().any(|field| is_removed(&field.name)) {
         return vec![body.clone()];
     }
-    let runs = fields.split(|field| is_removed(&field.name)).filter_map(|run| {
-        let span: Range<usize> = run.first()?.node.member().start..run.last()?.node.member().end;
-        Some(body.slice(span))
-    });
+    ids.sort_by_key(|id| id.value().start);
+
     let mut pieces = vec![Bytes::from_static(b"{")];
-    for member in runs.chain(added.into_iter().map(Bytes::from)) {
-        pieces.extend((pieces.len() > 1).then_some(Bytes::from_static(b",")));
-        pieces.push(member);
+    let separate =
+        |pieces: &mut Vec<_>| pieces.extend((pieces.len() > 1).then_some(Bytes::from_static(b",")));
+    for run in fields.split(|field| is_removed(&field.name)) {
+        let (Some(first), Some(last)) = (run.first(), run.last()) else { continue };
+        let mut rest = first.node.member().start..last.node.member().end;
+        separate(&mut pieces);
+        for id in &ids {
+            if rest.contains(&id.value().start) {
+                let given = if id.text().is_empty() { id.raw.into() } else { id.canonical_text() };
+                pieces.extend([
+                    body.slice(rest.start..id.value().start),
+                    quoted(&scope(&given)).into(),
+                ]);
+                rest.start = id.value().end;
+            }
+        }
+        pieces.push(body.slice(rest));
+    }
+    for member in added {
+        separate(&mut pieces);
+        pieces.push(member.into());
     }
     pieces.push(Bytes::from_static(b"}"));
     pieces
@@ -63,14 +77,16 @@ fn switched_on(switch: &UsageSwitch) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
     use crate::{Api, inspect};
 
     fn rewritten(body: &str) -> Option<String> {
         let body = Bytes::from(body.to_owned());
-        let pieces = rewrite(&body, &inspect(Api::Chat, &body).ok()?, None);
+        let pieces = rewrite(&body, &inspect(Api::Chat, &body).ok()?, &[], |id| {
+            format!("t/{}", id.escape_ascii())
+        });
         Some(String::from_utf8(pieces.concat()).unwrap())
     }
 
@@ -78,6 +94,13 @@ mod tests {
     fn an_escaped_name_is_still_stripped_and_the_rest_is_untouched() {
         let body = r#"{"pri\u006frity":-9, "seed" : 12345678901234567890123, "x":1.50,"rid":"a"}"#;
         assert_eq!(rewritten(body).unwrap(), r#"{"seed" : 12345678901234567890123, "x":1.50}"#);
+    }
+
+    #[test]
+    fn only_the_ids_of_message_parts_are_scoped() {
+        let body = r#"{"priority":1,"messages":[{"uuid":"a","content":[{"uu\u0069d":"b","x":{"uuid":"c"}},{"uuid":7}]}],"uuid":"d"}"#;
+        let scoped = r#"{"messages":[{"uuid":"a","content":[{"uu\u0069d":"t/b","x":{"uuid":"c"}},{"uuid":"t/7"}]}],"uuid":"d"}"#;
+        assert_eq!(rewritten(body).unwrap(), scoped);
     }
 
     proptest! {

@@ -80,7 +80,10 @@ impl Continuation {
             !(value.is_null() || value == false || value == 0.0 || value["type"] == "text")
         };
         let (limit, has_tools) = (request.size.output_limit, request.has_tools());
+        // TGI's `/` repeats the prompt unless it is told not to.
         let is_plain = request.size.sequences == 1
+            && api != Api::Audio
+            && (!request.is_compat || fields.value("return_full_text") == false)
             && !NOT_CONTINUABLE.into_iter().any(is_set)
             && fields.value("include_reasoning") != false
             && fields.largest(&["best_of"]).ok()? <= Some(1)
@@ -106,16 +109,16 @@ impl Continuation {
                 Value::String(stop) => vec![stop],
                 list => serde_json::from_value(list).ok()?,
             };
-        // A stored response would be found only under its last leg's id.
-        let is_stored = api == Api::Responses && top.value("store") != false;
         let is_possible =
             is_plain && stops.iter().map(String::len).sum::<usize>() <= MAX_STOP_BYTES;
         (is_possible && prompt_with(api, top, "-").is_some()).then(|| Self {
             api,
             stops,
             limit,
-            is_exact: !is_stored && !PENALTIES.into_iter().any(is_set),
+            // Of a stored response, the engine would keep only the last leg.
+            is_exact: !request.is_stored() && !PENALTIES.into_iter().any(is_set),
             can_be_assembled: !has_tools
+                && !request.is_compat
                 && !["logprobs", "details", "stream_options"].into_iter().any(is_set),
         })
     }

@@ -33,8 +33,9 @@ impl PrefillProbe {
             Api::Responses => json!({"input": PROMPT, "max_output_tokens": TOKENS, "store": false}),
             _ => json!({"messages": [{"role": "user", "content": PROMPT}], "max_tokens": TOKENS}),
         };
+        body["stream"] = true.into();
         if api != Api::GenerateStream {
-            (body["stream"], body["temperature"]) = (true.into(), 0.into());
+            body["temperature"] = 0.into();
             model.inspect(|&model| body["model"] = model.into());
         }
         if has_tools {

@@ -13,8 +13,8 @@ use super::seam::{Finding, Seam};
 use crate::Api;
 use crate::json;
 use crate::reply::{
-    EventFramer, EventTemplate, Framed, MAX_EVENT, Status, data_of, error_message, events,
-    says_overloaded,
+    EventFramer, EventTemplate, Framed, MAX_EVENT, Status, StreamError, data_of, error_message,
+    events,
 };
 
 /// An answer with more text than this, about 250,000 tokens, is not continued.
@@ -177,7 +177,7 @@ impl Splicer {
             Status::Error(_)
                 if self.leg.is_some()
                     && self.delivered == Delivered::Text
-                    && says_overloaded(data) =>
+                    && StreamError::of(data) == StreamError::Overloaded =>
             {
                 return self.broken = Some(Break::Overloaded);
             }
@@ -224,7 +224,9 @@ impl Splicer {
     /// Whether to retry this error on a new leg. If not, it is passed to the client.
     fn is_engine_fault(&self, code: Option<u16>, data: &[u8]) -> bool {
         match self.delivered {
-            Delivered::Nothing => code >= Some(500) && !says_overloaded(data),
+            Delivered::Nothing => {
+                code >= Some(500) && StreamError::of(data) != StreamError::Overloaded
+            }
             Delivered::Text => true,
             Delivered::Other => false,
         }

@@ -22,6 +22,9 @@ pub struct Backend {
     /// Its answers to GET: the status of `/health`, and its `/metrics`.
     pub health: Arc<Mutex<u16>>,
     pub metrics: Arc<Mutex<String>>,
+    /// How long `/health` takes, in milliseconds, and the entries of `/v1/models`.
+    pub health_delay: Arc<Mutex<u64>>,
+    pub models: Arc<Mutex<Value>>,
     calls: mpsc::UnboundedReceiver<Call>,
 }
 
@@ -37,21 +40,33 @@ impl Backend {
         Self::at("127.0.0.1:0").await
     }
 
+    /// One that lists these models as vLLM does.
+    pub async fn vllm(names: &[&str]) -> Self {
+        let backend = Self::start().await;
+        let entry = |name| json!({"id": name, "owned_by": "vllm", "max_model_len": 99});
+        *backend.models.lock().unwrap() = names.iter().map(entry).collect();
+        backend
+    }
+
     pub async fn at(address: &str) -> Self {
         let listener = tokio::net::TcpListener::bind(address).await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let (sender, calls) = mpsc::unbounded_channel();
         let (health, metrics) = (Arc::new(Mutex::new(200)), Arc::new(Mutex::new(String::new())));
-        let pages = (health.clone(), metrics.clone());
+        let models = Arc::new(Mutex::new(json!([{"id": "m", "max_model_len": 99}])));
+        let health_delay = Arc::new(Mutex::new(0));
+        let pages = (health.clone(), metrics.clone(), health_delay.clone(), models.clone());
         let handler = async move |request: Request| {
             let (head, body) = request.into_parts();
             match (head.method.as_str(), head.uri.path()) {
                 ("GET", "/health") => {
+                    let delay = *pages.2.lock().unwrap();
+                    pause(delay).await;
                     StatusCode::from_u16(*pages.0.lock().unwrap()).unwrap().into_response()
                 }
                 ("GET", "/metrics") => pages.1.lock().unwrap().clone().into_response(),
                 ("GET", "/v1/models") => {
-                    axum::Json(json!({"data": [{"id": "m", "max_model_len": 99}]})).into_response()
+                    axum::Json(json!({"data": *pages.3.lock().unwrap()})).into_response()
                 }
                 _ => {
                     let body = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
@@ -68,7 +83,7 @@ impl Backend {
         };
         let listener = listener.tap_io(|stream| stream.set_nodelay(true).unwrap());
         tokio::spawn(async { axum::serve(listener, axum::Router::new().fallback(handler)).await });
-        Self { url, health, metrics, calls }
+        Self { url, health, metrics, health_delay, models, calls }
     }
 
     pub async fn next(&mut self) -> Call {

@@ -15,6 +15,10 @@ pub fn chat() -> Value {
     json!({"model": "m", "messages": [{"role": "user", "content": "a private prompt"}], "max_tokens": 16})
 }
 
+pub fn chat_with(model: &str) -> Value {
+    merged(chat(), json!({"model": model}))
+}
+
 pub fn streamed() -> Value {
     merged(chat(), json!({"stream": true}))
 }
@@ -124,6 +128,18 @@ impl Gateway {
             .post(format!("http://{}{path}", self.address))
             .bearer_auth(format!("sk-{key}"))
             .json(body)
+    }
+
+    /// Writes a new configuration, and returns once it is in effect.
+    pub async fn reload(&self, config: &Value) {
+        let before = self.metric("config_reloads_total", &[("result", "ok")]).await;
+        std::fs::write(&self.file, config.to_string()).unwrap();
+        self.reaches("config_reloads_total", &[("result", "ok")], before + 1.0).await;
+    }
+
+    pub async fn get(&self, key: &str, path: &str) -> Value {
+        let request = self.http.get(format!("http://{}{path}", self.address));
+        request.bearer_auth(format!("sk-{key}")).send().await.unwrap().json().await.unwrap()
     }
 
     /// Sends a chat request in the background.

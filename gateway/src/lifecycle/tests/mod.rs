@@ -137,11 +137,15 @@ async fn a_request_that_every_attempt_declines_is_refused_and_costs_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_whole_reply_that_breaks_off_is_an_error_to_its_reader() {
+async fn a_whole_reply_that_breaks_off_is_asked_for_again_unless_its_reader_has_a_part() {
     let rig = Rig::new(ONE_SLOT);
     let reply = rig.spawn("/v1/embeddings", "standard", &json!({"input": "four"}));
     let body = rig.next_sent().await.answer(200, "application/json");
     body.write("{\"data\":").await;
+    body.crash();
+    let body = rig.next_sent().await.answer(200, "application/json");
+    body.write("{\"data\":").await;
+    sleep(Duration::from_secs(2)).await;
     body.crash();
     assert_eq!(reply.await.unwrap(), (200, None));
     assert_eq!(rig.settled()[0].0, Outcome::BACKEND_ERROR);

@@ -57,7 +57,7 @@ anonymous: true
 pools: [{{name: p, models: [m], engine_metrics: false, {pool}}}]
 tenants: [{{name: anonymous, limits: {{tokens_per_minute: 1, burst_tokens: {BURST}}}}}]"
         );
-        let mut config = anteroom_config::parse(&text, Path::new("test"), &Host).unwrap();
+        let config = anteroom_config::parse(&text, Path::new("test"), &Host).unwrap();
         let scheduler = Arc::new(Scheduler::start(&config, "test").unwrap());
         let (mut handles, telemetry) = (scheduler.configure(&config), Arc::default());
         let (sender, sent) = mpsc::unbounded_channel();
@@ -70,14 +70,22 @@ tenants: [{{name: anonymous, limits: {{tokens_per_minute: 1, burst_tokens: {BURS
             tokio::spawn(server.serve_connection(TokioIo::new(theirs), service));
             Ok(ours)
         });
-        let (pool, tenant) = (handles.pools[0], config.tenants.remove(0));
+        let pool = handles.pools[0];
         let backends = BackendSet::start(pool, scheduler.clone(), settings);
         let routing = Arc::new(RoutingTable::new(config, 1, vec![(pool, backends)]));
-        let (_, caller) =
-            Caller::all_of(tenant, handles.keys.remove(0), &routing.config, &telemetry)
-                .next()
-                .unwrap();
-        let lifecycle = Arc::new(Lifecycle { scheduler, body_memory: Arc::default() });
+        let (_, caller) = Caller::all_of(
+            &routing.config.tenants[0],
+            handles.keys.remove(0),
+            &routing.config,
+            &telemetry,
+        )
+        .next()
+        .unwrap();
+        let lifecycle = Arc::new(Lifecycle {
+            scheduler,
+            body_memory: Arc::default(),
+            routing: routing.clone().into(),
+        });
         Arc::new(Self {
             lifecycle,
             telemetry,

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use anteroom_admission::{CapScope, KeyId, PoolId, Quota, Sharing, Summary};
-use anteroom_config::{Config, Key, Mode, Redis, Tenant};
+use anteroom_config::{Config, Key, Mode, OnFailure, Redis, Tenant};
 use arc_swap::{ArcSwap, ArcSwapOption};
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -50,7 +50,8 @@ pub struct SharedLimits {
     /// How many such announcements have come.
     announcements: AtomicU64,
     next_lease: AtomicU64,
-    attempted: watch::Sender<bool>,
+    /// Set once Redis has answered, or has been tried if `replicas` says what to assume without it.
+    is_warm: watch::Sender<bool>,
     calls: AtomicU64,
     failures: AtomicU64,
 }
@@ -59,7 +60,7 @@ impl SharedLimits {
     /// Returns at once. Until Redis answers, the gateway keeps to its own share of each limit.
     pub fn start(config: &Redis, instance: &str, driver: Arc<Driver>) -> anyhow::Result<Arc<Self>> {
         let address = Address::new(config)?;
-        driver.set_sharing(Sharing::Disconnected(config.replicas.get().into()));
+        driver.set_sharing(Sharing::Disconnected(config.replicas.map_or(1, |it| it.get().into())));
         let (writer, updates) = Writer::new();
         let shared = Arc::new(Self {
             names: KeyNames::new(&config.key_prefix),
@@ -74,7 +75,7 @@ impl SharedLimits {
             full_caps: Mutex::default(),
             announcements: 0.into(),
             next_lease: 0.into(),
-            attempted: watch::Sender::new(false),
+            is_warm: watch::Sender::new(false),
             calls: 0.into(),
             failures: 0.into(),
         });
@@ -123,9 +124,18 @@ impl SharedLimits {
         }
     }
 
-    /// Resolves when the first attempt to connect is over, whatever came of it.
-    pub async fn attempted(&self) {
-        let _ = self.attempted.subscribe().wait_for(|&attempted| attempted).await;
+    pub async fn warmed_up(&self) {
+        let _ = self.is_warm.subscribe().wait_for(|&is_warm| is_warm).await;
+    }
+
+    /// Whether a limited request must be refused while Redis does not answer.
+    fn refuses_alone(&self) -> bool {
+        let knows_its_share = self.config.replicas.is_some() || *self.is_warm.borrow();
+        self.config.on_failure == OnFailure::Refuse || !knows_its_share
+    }
+
+    pub async fn settled(&self) {
+        let _ = tokio::time::timeout(self.config.timeout.0, self.writer.flushed(self)).await;
     }
 
     /// Sends what is still unsettled, and withdraws this gateway's summary.

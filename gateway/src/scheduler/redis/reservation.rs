@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use anteroom_admission::{
     Arrival, CapScope, Grant, KeyId, Payment, Quota, Reason, Refusal, Settlement,
 };
-use anteroom_config::OnFailure;
 
 use super::SharedLimits;
 use super::accounts::{Account, Action, Update, UpdateResult};
@@ -100,7 +99,7 @@ impl Reservation {
         let (shared, announced) = (&self.shared, self.shared.announcements.load(Relaxed));
         let Some(result) = shared.run(&update.call(&shared.names, None)).await.map(UpdateResult)
         else {
-            let refuses = self.enforces && shared.config.on_failure == OnFailure::Refuse;
+            let refuses = self.enforces && shared.refuses_alone();
             return if refuses { Err(Denial::LimitsUnavailable) } else { Ok(None) };
         };
         if result.charged() && !update.lease.is_empty() {
@@ -128,7 +127,8 @@ impl Reservation {
             return Ok(None);
         }
         let amounts = self.accounts.each_ref().map(|account| account.payable(reserve));
-        let lease = self.needs_lease().then(|| Lease::new(&self.shared, &self.accounts));
+        let lease = (self.needs_lease() && !arrival.is_light)
+            .then(|| Lease::new(&self.shared, &self.accounts));
         let update = Update {
             action: Action::Take,
             key: None,

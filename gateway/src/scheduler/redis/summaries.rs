@@ -24,7 +24,7 @@ pub fn publish(shared: &SharedLimits, summary: &str, seconds: u64) -> ScriptInvo
 }
 
 pub async fn run(shared: Arc<SharedLimits>, address: Address) {
-    let mut last_error = String::new();
+    let (mut last_error, mut has_explained) = (String::new(), false);
     loop {
         let listener = Arc::downgrade(&shared);
         let on_message =
@@ -41,7 +41,13 @@ pub async fn run(shared: Arc<SharedLimits>, address: Address) {
             }
             Err(_) => {}
         }
-        shared.attempted.send_replace(true);
+        if shared.config.replicas.is_some() {
+            shared.is_warm.send_replace(true);
+        } else if !*shared.is_warm.borrow() && !std::mem::replace(&mut has_explained, true) {
+            tracing::warn!(
+                "not ready until Redis answers; set `redis.replicas` to start without it"
+            );
+        }
         tokio::time::sleep(RECONNECT).await;
     }
 }
@@ -69,7 +75,7 @@ async fn exchange_summaries(shared: &SharedLimits) {
         if std::mem::replace(&mut replicas, others.len() + 1) != replicas {
             tracing::info!(replicas, "sharing limits through Redis");
         }
-        shared.attempted.send_replace(true);
+        shared.is_warm.send_replace(true);
         let bytes: usize = texts.iter().map(String::len).sum();
         interval = Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND)
             .clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);

@@ -1,8 +1,11 @@
 //! The mistakes in a gateway configuration that its types cannot rule out.
 
+mod models;
+
 use std::collections::{HashMap, HashSet};
 
-use crate::{ANONYMOUS, Config, Limits, Objectives, Pool, Problem, Span};
+pub(crate) use self::models::unserved_in_lists;
+use crate::{ANONYMOUS, Config, Http, Limits, Objectives, Pool, Problem, Span};
 
 /// Each class adds metric series, and a step to every search for the next request.
 const MOST_CLASSES: usize = 16;
@@ -13,6 +16,7 @@ pub(crate) fn check(config: &Config) -> Vec<Problem> {
     checker.redis();
     checker.classes();
     checker.pools();
+    checker.models();
     checker.tenants();
     checker.problems
 }
@@ -57,6 +61,12 @@ impl<'a> Checker<'a> {
             (".write_timeout", Some(http.write_timeout)),
         ];
         self.positive("http", &timeouts);
+        for (o, origin) in http.cors_origins.iter().enumerate() {
+            let is_valid = origin == "*" || Http::origin(origin).is_some();
+            let message =
+                "expected an origin with no path, such as https://app.example, or `*` alone";
+            self.require(is_valid, "http", &format!(".cors_origins[{o}]"), message);
+        }
     }
 
     fn redis(&mut self) {
@@ -153,6 +163,10 @@ impl<'a> Checker<'a> {
         let mut seen = HashSet::new();
         for (b, url) in pool.backends.iter().enumerate() {
             self.require(seen.insert(url), at, &format!(".backends[{b}]"), "is listed twice");
+        }
+        for (d, url) in pool.drain.iter().enumerate() {
+            let is_known = pool.is_discovered() || seen.contains(url);
+            self.require(is_known, at, &format!(".drain[{d}]"), "is not one of `backends`");
         }
     }
 

@@ -1,0 +1,81 @@
+//! What the backends of one pool have in common.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use anteroom_admission::{BackendId, PoolId};
+use arc_swap::ArcSwap;
+use parking_lot::{Mutex, RwLock};
+use tokio::time::Instant;
+
+use super::catalog::{Catalog, Served};
+use super::health::Observation;
+use super::outliers::{Client, Outliers};
+use super::{Backend, Settings};
+use crate::scheduler::Scheduler;
+
+pub struct PoolContext {
+    pub pool: PoolId,
+    pub scheduler: Arc<Scheduler>,
+    pub settings: ArcSwap<Settings>,
+    pub catalog: RwLock<Catalog>,
+    outliers: Mutex<Outliers<Peer>>,
+    /// Spares requests that lock while nothing fails.
+    has_failures: AtomicBool,
+}
+
+/// A backend that equals only itself, and is not kept alive.
+#[derive(Clone)]
+struct Peer(Weak<Backend>);
+
+impl PartialEq for Peer {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.ptr_eq(&other.0)
+    }
+}
+
+impl PoolContext {
+    pub fn new(pool: PoolId, scheduler: Arc<Scheduler>, settings: Settings) -> Self {
+        let (settings, (catalog, outliers, has_failures)) =
+            (ArcSwap::from_pointee(settings), Default::default());
+        Self { pool, scheduler, settings, catalog, outliers, has_failures }
+    }
+
+    /// Changes the catalog, and tells the scheduler under the same lock, so that it hears changes in their order.
+    pub fn change_catalog(&self, change: impl FnOnce(&mut Catalog) -> Vec<(BackendId, Served)>) {
+        let mut catalog = self.catalog.write();
+        let changed = change(&mut catalog);
+        if !changed.is_empty() {
+            self.scheduler.set_models(self.pool, &changed);
+        }
+    }
+
+    /// Counts how a request ended, and ejects the backends that this shows to be outliers.
+    pub fn judge(&self, backend: &Arc<Backend>, client: Client, is_served: bool) {
+        if is_served && !self.has_failures.load(Relaxed) {
+            return;
+        }
+        let (now, peer) = (Instant::now().into_std(), Peer(Arc::downgrade(backend)));
+        let mut outliers = self.outliers.lock();
+        let ejected = match is_served {
+            true => outliers.served(now, &peer, client),
+            false => outliers.failed(now, peer, client),
+        };
+        self.has_failures.store(!outliers.is_empty(), Relaxed);
+        drop(outliers);
+        for backend in ejected.iter().filter_map(|peer| peer.0.upgrade()) {
+            backend.observe(Observation::Ejected, "it fails requests that its peers serve");
+        }
+    }
+
+    pub fn avoided_by(&self, client: Client) -> Vec<BackendId> {
+        if !self.has_failures.load(Relaxed) {
+            return Vec::new();
+        }
+        let outliers = self.outliers.lock();
+        outliers
+            .avoided(Instant::now().into_std(), client)
+            .filter_map(|it| it.0.upgrade()?.id())
+            .collect()
+    }
+}
