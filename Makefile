@@ -3,7 +3,7 @@ export PATH := $(PATH):/usr/sbin
 JS := .rigs/js/node_modules/.bin
 RELEASE = anteroom-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(shell rustc --print host-tuple)
 
-.PHONY: demo test e2e lint audit fuzz soak release dist bench bench-engine bench-peers bench-priority bench-replicas bench-webhook goodput \
+.PHONY: demo test e2e lint audit fuzz soak release image dist bench bench-engine bench-peers bench-priority bench-replicas bench-webhook goodput \
 	matrix autoscaling generate build-tools
 
 demo: build-tools
@@ -27,13 +27,13 @@ lint: build-tools
 	cargo fmt --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	.rigs/cargo-deny/bin/cargo-deny check --hide-inclusion-graph bans licenses sources
-	shellcheck .ci/run $(filter-out %.py,$(wildcard scripts/*))
+	shellcheck .ci/run deploy/image-root $(filter-out %.py,$(wildcard scripts/*))
 	.rigs/python/bin/ruff check e2e
 	.rigs/python/bin/ruff check --config e2e/pyproject.toml scripts
 	.rigs/python/bin/ruff format --config e2e/pyproject.toml --check e2e scripts
 	.rigs/python/bin/mypy --config-file e2e/pyproject.toml e2e/fetch_model.py scripts/layers.py
 	python3 -B -m doctest scripts/layers.py
-	scripts/layers.py controller server webhook,autoscale kube policy inventory
+	scripts/layers.py controller server webhook,queue,autoscale kube policy inventory
 	scripts/layers.py gateway server frontend lifecycle upstream scheduler telemetry
 	$(JS)/biome ci --error-on-warnings
 	$(JS)/tsc --allowJs --checkJs --noEmit --strict --target esnext --module nodenext admin/dashboard/*.js
@@ -53,6 +53,12 @@ soak: build-tools
 
 release: build-tools
 	cargo build --locked --release --package anteroom
+
+# Runs a gateway's tests and a controller's from the image.
+image: release
+	@scripts/need buildah
+	@scripts/rig kubernetes helm
+	scripts/image target/release/anteroom streaming:: workloads_are_judged
 
 dist: release
 	rm -rf target/dist && mkdir -p target/dist/$(RELEASE)
@@ -86,7 +92,7 @@ bench-replicas: build-tools
 
 bench-webhook: build-tools
 	@scripts/rig kubernetes helm
-	cargo bench --locked --package anteroom --bench bench -- reviews creates
+	cargo bench --locked --package anteroom --bench bench -- reviews creates held
 
 # TRACES names trace files, for goodput three; without it the traffic is generated.
 goodput: build-tools

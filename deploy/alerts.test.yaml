@@ -121,4 +121,40 @@ tests:
         alertname: AnteroomInventoryStale
         exp_alerts:
           - exp_labels: {severity: warning}
-            exp_annotations: {summary: A controller cannot reach the API server}
+            exp_annotations: {summary: "A controller cannot reach the API server, or cannot watch something"}
+
+  - name: held pods, budgets and tenants
+    interval: 1m
+    input_series:
+      - {series: 'anteroom_held_pod_age_seconds{namespace="a"}', values: 3000+60x20}
+      - {series: 'anteroom_held_pod_age_seconds{namespace="b"}', values: 0+0x20}
+      - {series: 'anteroom_month_spend{namespace="a"}', values: 70+2x20}
+      - {series: 'anteroom_month_budget{namespace="a"}', values: 100+0x20}
+      - {series: 'anteroom_month_spend{namespace="b"}', values: 900+0x20}
+      - {series: anteroom_tenant_breaches, values: 0+0x10 1+0x10}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: AnteroomPodsHeld}
+      - {eval_time: 4m, alertname: AnteroomBudgetNearlySpent}
+      - {eval_time: 4m, alertname: AnteroomTenantsShareNode}
+      - {eval_time: 10m, alertname: AnteroomBudgetSpent}
+      - {eval_time: 20m, alertname: AnteroomBudgetNearlySpent}
+      - eval_time: 10m
+        alertname: AnteroomBudgetNearlySpent
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a}
+            exp_annotations: {summary: "a has spent 90% of this month's GPU budget"}
+      - eval_time: 20m
+        alertname: AnteroomBudgetSpent
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a}
+            exp_annotations: {summary: "a has spent this month's GPU budget, and cannot grow"}
+      - eval_time: 20m
+        alertname: AnteroomPodsHeld
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a}
+            exp_annotations: {summary: A GPU pod in a has been held for over an hour}
+      - eval_time: 20m
+        alertname: AnteroomTenantsShareNode
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "Nodes that several tenants have used with no reset between: 1"}

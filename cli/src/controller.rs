@@ -3,8 +3,9 @@ use std::path::PathBuf;
 
 use anteroom_config::Span;
 use anteroom_controller::{Options, OwnGateways, TokenFile};
+use anyhow::Context;
 
-/// Run the GPU admission webhook and the autoscaler; honours KUBECONFIG
+/// Run the GPU admission webhook, the pod queue and the autoscaler; honours KUBECONFIG
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  anteroom controller --namespace anteroom --webhook-listen 0.0.0.0:8443 --admin-listen 0.0.0.0:9090"
@@ -67,4 +68,37 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         }),
     })
     .await
+}
+
+#[tokio::main]
+pub async fn release_pods() -> anyhow::Result<()> {
+    crate::say(format!("{} pods released", anteroom_controller::release_all().await?))
+}
+
+/// Give Secrets a random entry unless they have it, as the chart does under Argo CD
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  anteroom fill-secrets --namespace anteroom anteroom-admin=token"
+)]
+pub struct FillSecrets {
+    /// The Secrets' namespace
+    #[arg(long, value_name = "NS")]
+    namespace: String,
+    /// A Secret that exists, and the entry that it must have
+    #[arg(value_name = "SECRET=ENTRY", required = true)]
+    entries: Vec<String>,
+}
+
+#[tokio::main]
+pub async fn fill_secrets(args: FillSecrets) -> anyhow::Result<()> {
+    for pair in &args.entries {
+        let (secret, entry) =
+            pair.split_once('=').with_context(|| format!("`{pair}` is not SECRET=ENTRY"))?;
+        let is_new = anteroom_controller::fill_secret(&args.namespace, secret, entry).await?;
+        crate::say(format!(
+            "{secret}: `{entry}` {}",
+            if is_new { "was generated" } else { "is kept" }
+        ))?;
+    }
+    Ok(())
 }

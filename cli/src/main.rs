@@ -43,6 +43,10 @@ enum Command {
     #[command(after_help = "Example:\n  anteroom crds | kubectl apply -f -")]
     Crds,
     Review(review::Args),
+    /// Release every held pod once the webhook is gone; honours KUBECONFIG
+    #[command(after_help = "Example:\n  anteroom release-pods")]
+    ReleasePods,
+    FillSecrets(controller::FillSecrets),
     /// Print a shell's completion script
     #[command(
         after_help = "Example:\n  anteroom completions bash > ~/.local/share/bash-completion/completions/anteroom"
@@ -63,7 +67,9 @@ fn main() -> ExitCode {
         Command::Simulate(args) => simulate::run(&args),
         Command::Controller(args) => controller::run(args),
         Command::Crds => anteroom_config::resource::crds().map_err(Into::into).and_then(say),
-        Command::Review(args) => review::run(&args),
+        Command::Review(args) => return review::run(&args),
+        Command::ReleasePods => controller::release_pods(),
+        Command::FillSecrets(args) => controller::fill_secrets(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "anteroom", &mut script);

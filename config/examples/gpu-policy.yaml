@@ -28,4 +28,4 @@ spec:
       vocabulary: 128256
       contextLength: 131072
   namespaces:
-    team-a: {gpuQuota: 4, maxGpusPerPod: 2, monthlyBudget: 5000}
+    team-a: {gpuQuota: 4, rolloutGpus: 2, maxGpusPerPod: 2, monthlyBudget: 5000}

@@ -6,6 +6,9 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
+# Every port listens here. `::` takes IPv4 and IPv6; nodes booted with `ipv6.disable=1` need 0.0.0.0.
+listenAddress: "::"
+
 admin:
   # Health, metrics and the dashboard, on both gateway and controller.
   port: 9090
@@ -59,13 +62,24 @@ controller:
   tolerations: []
 
 webhook:
-  # Ignore admits pods while no controller answers. Fail refuses them.
+  # Ignore admits GPU pods while no controller answers. Fail refuses them.
   failurePolicy: Ignore
   port: 8443
   servicePort: 443
   # Never sent to the webhook, beside kube-system and the release's own namespace.
   exemptNamespaces: []
-  # Lets the controller annotate nodes, which a policy with `tenantIsolation` needs. It is implied
+  # Further resource names to which `failurePolicy` applies, such as a DeviceClass's
+  # `extendedResourceName`. Those in `policy.inventory.resources` are implied.
+  gpuResources: []
+  # Other projects' kinds whose pod templates are judged at `apply`. Their pods always are.
+  workloads:
+    - {apiGroup: leaderworkerset.x-k8s.io, resource: leaderworkersets}
+    - {apiGroup: jobset.x-k8s.io, resource: jobsets}
+    - {apiGroup: serving.kserve.io, resource: inferenceservices}
+    - {apiGroup: ray.io, resource: rayclusters}
+    - {apiGroup: ray.io, resource: rayjobs}
+    - {apiGroup: ray.io, resource: rayservices}
+  # Lets the controller label nodes, which a policy with `tenantIsolation` needs. It is implied
   # by that setting in `policy`.
   tenantIsolation: false
 
@@ -74,7 +88,7 @@ policy:
   mode: Audit
 
 autoscaler:
-  # The only namespaces in which it may scale and annotate pods; all if empty.
+  # The only namespaces in which it may scale; all if empty.
   namespaces: []
   # Kinds that it may scale beside Deployments and StatefulSets, as {apiGroup, resource}.
   extraTargets: []

@@ -28,18 +28,22 @@ async fn main() {
             "replicas" => replicas::goodput().await,
             "soak" => soak::run().await,
             "reviews" => webhook::reviews(),
-            "creates" => tokio::task::spawn_blocking(|| {
-                tokio::runtime::Runtime::new().unwrap().block_on(webhook::creates())
-            })
-            .await
-            .unwrap(),
+            "creates" => on_worker_threads(webhook::creates).await,
+            "held" => on_worker_threads(webhook::held).await,
             _ => panic!("no benchmark is called {name}"),
         }
     }
     assert!(
         !named.is_empty(),
-        "name one or more of: cpu memory decisions peers priority redis replicas reviews creates soak"
+        "name one or more of: cpu memory decisions peers priority redis replicas reviews creates held soak"
     );
+}
+
+/// The control plane's harness needs a runtime with worker threads.
+async fn on_worker_threads(run: impl AsyncFnOnce() + Send + 'static) {
+    tokio::task::spawn_blocking(|| tokio::runtime::Runtime::new().unwrap().block_on(run()))
+        .await
+        .unwrap();
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {

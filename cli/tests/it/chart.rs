@@ -179,7 +179,7 @@ async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
     assert!(it.ask(5).await.text().await.unwrap().ends_with(DONE));
     assert_eq!(api.get(AUTOSCALER).await["status"]["decisions"][0]["reason"], "Waking");
 
-    // With no controller and `failurePolicy: Fail`, only exempt namespaces can create pods.
+    // With no controller and `failurePolicy: Fail`, only exempt namespaces can create GPU pods.
     it.kubelet.kill(&second_leader);
     let create = |namespace: &str| {
         let pod = gpu_pod(
@@ -190,12 +190,26 @@ async fn a_surge_takes_it_to_the_gpus_that_exist_and_it_comes_back_from_zero() {
     };
     assert!(create("team-a").unwrap_err().contains("failed calling webhook"));
     create("kube-system").unwrap();
+    let plain = gpu_pod(0, json!({"metadata": {"name": "p"}}));
+    it.cluster.kubectl("create -n team-a --dry-run=server -f -", plain).unwrap();
     it.cluster.kubectl(&format!("delete pod -n anteroom {first_leader}"), "").unwrap();
     eventually("a new controller", async || create("team-a").ok()).await;
 
     let logs = it.kubelet.started("anteroom").into_iter().flat_map(|pod| pod.log.all());
     let forbidden: Vec<_> = logs.filter(|line| line.to_lowercase().contains("forbidden")).collect();
     assert!(forbidden.is_empty(), "{forbidden:#?}");
+
+    // Uninstalling releases what is held, though no controller is left to.
+    let held = json!({"metadata": {"name": "held"}, "spec": {"schedulingGates": [{"name": "anteroom.dev/gpu"}, {"name": "other.dev/gate"}]}});
+    let held = merged(gpu_pod(1, held), json!({"metadata": {"labels": {"model-version": "1"}}}));
+    it.cluster.kubectl("create -n team-a -f -", held).unwrap();
+    let mut uninstall = std::process::Command::new(rig("helm/bin/helm"));
+    uninstall.args(["uninstall", "anteroom", "--namespace", "anteroom", "--timeout", "60s"]);
+    it.cluster.run(uninstall, "").unwrap();
+    assert_eq!(
+        api.get(&format!("{PODS}/held")).await["spec"]["schedulingGates"],
+        json!([{"name": "other.dev/gate"}])
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -232,6 +246,36 @@ async fn every_manifest_is_accepted_and_the_baseline_refuses_by_itself() {
         default.contains("mode: Audit") && default.contains("failurePolicy: Ignore"),
         "{default}"
     );
+    let monitor = cluster
+        .api
+        .get("/apis/monitoring.coreos.com/v1/namespaces/anteroom/servicemonitors/anteroom")
+        .await;
+    let token = json!({"name": "anteroom-admin", "key": "token"});
+    assert_eq!(monitor["spec"]["endpoints"][0]["authorization"]["credentials"], token);
+    let selector = monitor["spec"]["selector"]["matchLabels"].as_object().unwrap().iter();
+    let selector: Vec<_> =
+        selector.map(|(key, value)| format!("{key}={}", value.as_str().unwrap())).collect();
+    let scraped =
+        cluster.kubectl(&format!("get service -n anteroom -l {}", selector.join(",")), "").unwrap();
+    assert!(scraped.contains("gateway-admin") && scraped.contains("controller-admin"), "{scraped}");
+
+    // A tool that only renders the chart gets the same text each time, and a Job that fills in the keys.
+    let [rendered, again] = [(); 2].map(|()| finish(&mut helm("template"), "{}").unwrap());
+    assert!(rendered == again && !rendered.contains("runAsUser") && !rendered.contains("0.0.0.0"));
+    let job = objects(&rendered).into_iter().find(|one| one["kind"] == "Job").unwrap();
+    let args = job["spec"]["template"]["spec"]["containers"][0]["args"].as_array().unwrap();
+    let args: Vec<_> = args.iter().map(|arg| arg.as_str().unwrap()).collect();
+    cluster.patch("secret anteroom-keys -n anteroom", json!({"data": null}));
+    let secrets = async || cluster.api.list("/api/v1/namespaces/anteroom/secrets").await;
+    let before = secrets().await;
+    cluster.run(anteroom(&args), "").unwrap();
+    let after = secrets().await;
+    assert!(
+        after[0]["data"]["token"].is_string()
+            && after[0] == before[0]
+            && after[1]["data"]["default"].is_string()
+    );
+
     let misspelt = finish(&mut helm("template"), json!({"gateway": {"replica": 3}}));
     assert!(misspelt.unwrap_err().contains("replica"));
     for entry in std::fs::read_dir(repository("deploy/examples")).unwrap() {

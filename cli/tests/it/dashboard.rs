@@ -81,6 +81,20 @@ async fn the_controller_s_page_says_who_was_denied_and_what_holds_scaling_back()
     browser.shows("Autoscalers", &["a/x", "Quota", "1 to 3"]).await;
     browser.shows("Namespaces", &["3 of 3", "of 5K"]).await;
     browser.shows("Nodes", &["NVIDIA-H100", "3 of 8", "GiB"]).await;
+
+    let quota = json!({"ruleModes": {"vramFit": "Warn"}, "vramFit": true, "models": {"m": {}}, "tenantIsolation": true, "namespaces": {"a": {"gpuQuota": 3}}});
+    webhook.policy(merged(quota, json!({"maxGpusPerPod": 1}))).await;
+    for _ in 0..2 {
+        webhook.create("a", owned("nightly", gpu_pod(1, json!({})))).await.unwrap();
+    }
+    let large = owned("large", gpu_pod(2, json!({})));
+    futures_util::future::join_all((0..210).map(|_| webhook.create("a", large.clone()))).await;
+    browser.shows("Recent denials", &["Job a/large", "210", "Pod b/pod-"]).await;
+    browser.shows("Held pods", &["Job a/nightly", "2", "namespaceQuota: waiting for room"]).await;
+    browser.shows("Not judged", &["Job a/nightly", "does not name its model", "vramFit"]).await;
+    browser.shows("Policies", &["Enforce", "Hold", "vramFit: Warn"]).await;
+    let tenant = "document.querySelector('[data-label=Tenant]').innerText";
+    assert_eq!(browser.evaluate(tenant).await, "a");
     browser.inspect("controller").await;
     assert_eq!(browser.evaluate("document.images.length").await, 0);
 

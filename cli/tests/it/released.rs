@@ -120,10 +120,26 @@ async fn the_controller_has_its_metrics_and_takes_over_its_resources() {
         let stored = &objects(&stored)[0];
         assert_eq!([&stored["spec"], &stored["status"]], [&resource["spec"], &resource["status"]]);
     }
-    let upgraded = controller(&hook.cluster, &[]);
-    hook.admins[0] = format!("http://{}", upgraded.ready().await["admin"].as_str().unwrap());
+    // The ConfigMaps are moved to the present, so that their month and their reservations count.
+    let (now, later) = (chrono::Utc::now(), chrono::Utc::now() + chrono::TimeDelta::days(1));
+    hook.cluster.kubectl("delete -n anteroom configmap --all", "").unwrap();
+    for (name, old, new) in [
+        ("spend", "\"2026-12\"", now.format("\"%Y-%m\"")),
+        ("reservations", "2026-12-29", later.format("%F")),
+    ] {
+        let map = objects(
+            &read(&format!("controller/fixtures/0.1.0/{name}.yaml")).replace(old, &new.to_string()),
+        )
+        .remove(0);
+        hook.cluster
+            .kubectl("create -f -", merged(map, json!({"metadata": {"resourceVersion": null}})))
+            .unwrap();
+    }
+    hook.admins.clear();
+    hook.add_controller(&hook.cluster.kubeconfig.clone(), &[]).await;
     // The policy `example` is invalid, so this cap can come only from the spec kept in its status.
     assert_eq!(hook.get("/inventory").await["clusterGpuCap"], 64.0);
+    assert_eq!(hook.get("/inventory").await["spendByNamespace"]["b"], 0.27865762188888893);
     signals.set(None);
     let status = eventually("the autoscaler's status to be rewritten", async || {
         let autoscaler = hook.get("/autoscalers").await[0].take();
@@ -133,4 +149,9 @@ async fn the_controller_has_its_metrics_and_takes_over_its_resources() {
     for field in ["decisions", "startupSeconds"] {
         assert_eq!(status.get(field), Some(&resources[2]["status"][field]));
     }
+    hook.cluster.kubectl("delete gpupolicy --all", "").unwrap();
+    hook.policy(json!({"namespaces": {"b": {"gpuQuota": 2}}})).await;
+    assert!(
+        hook.refuses("namespaceQuota", "b", gpu_pod(1, json!({}))).await.contains("2 of namespace")
+    );
 }

@@ -1,8 +1,7 @@
-//! The admission webhook behind a real API server and scheduler, and `anteroom review`.
+//! The admission webhook behind a real API server and scheduler.
 
 use futures_util::future::join_all;
 
-use crate::commands::run;
 use crate::harness::*;
 
 const GPU: &str = "nvidia.com/gpu";
@@ -116,6 +115,8 @@ async fn a_pod_is_refused_for_its_labels_size_and_classes_as_each_mode_says() {
         0,
         json!({"spec": {"resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": "t"}]}}),
     );
+    hook.refuses("priority", "a", one()).await;
+    hook.policy(json!({"namespaces": {"a": {"allowedDeviceClasses": ["mig.nvidia.com"]}}})).await;
     hook.refuses("deviceClasses", "a", claiming.clone()).await;
     hook.create("b", claiming).await.unwrap();
 
@@ -142,10 +143,16 @@ async fn workloads_are_judged_by_their_kind_and_only_when_their_template_changes
     };
     apply(of(2)).unwrap();
     hook.policy(json!({"maxGpusPerPod": 1, "maxGpusPerPodByOwner": {"Job": 4}})).await;
-    for over in [of(3), set(2), job(5)] {
+    let cron_job = |gpus| json!({"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": "x"}, "spec": {"schedule": "@daily", "jobTemplate": {"spec": job(gpus)["spec"]}}});
+    hook.cluster.apply(definition("leaderworkerset.x-k8s.io", "v1", "LeaderWorkerSet"));
+    hook.cluster.kubectl("wait --for condition=established crd --all", "").unwrap();
+    let group = json!({"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet", "metadata": {"name": "x"}, "spec": {"leaderWorkerTemplate": {"workerTemplate": of(2)["spec"]["template"]}}});
+    let visible = json!({"spec": {"containers": {"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}}});
+    hook.refuses("visibleDevices", "a", gpu_pod(0, visible)).await;
+    for over in [of(3), set(2), job(5), cron_job(5), group] {
         assert!(apply(over).unwrap_err().contains("gpusPerPod"));
     }
-    for within in [merged(of(2), json!({"spec": {"replicas": 3}})), set(1), job(4)] {
+    for within in [merged(of(2), json!({"spec": {"replicas": 3}})), set(1), job(4), cron_job(4)] {
         apply(within).unwrap();
     }
 }
@@ -166,6 +173,10 @@ async fn caps_budgets_and_quotas_hold_across_replicas_and_bursts() {
     hook.refuses("clusterCap", "b", of_class(1, "low")).await;
     assert_eq!(hook.lands_on("b", of_class(1, "high")).await, "n");
     assert_eq!(hook.get("/api/v1/namespaces/a/pods").await["items"].as_array().unwrap().len(), 1);
+    // With GPUs to spare it would preempt nobody, so its priority does not take it past the cap.
+    hook.cluster.kubectl("create priorityclass top --value 200", "").unwrap();
+    hook.node("spare", json!({}), json!({GPU: 2})).await;
+    hook.refuses("clusterCap", "b", of_class(1, "top")).await;
 
     let budget = json!({"budget": {"pricePerGpuHour": 3600, "overrideGroups": ["system:masters"]}, "namespaces": {"a": {"monthlyBudget": 1}}});
     hook.policy(merged(budget.clone(), json!({"namespaces": {"a": {"monthlyBudget": 1000}}})))
@@ -235,6 +246,13 @@ async fn pods_are_steered_to_nodes_that_qualify_and_refused_if_none_does() {
         assert_eq!(hook.lands_on("a", serving("--model 8b --max-model-len 32k")).await, "large");
     }
     assert!(hook.refuses("scarcity", "a", serving("--model 1b")).await.contains(SLICE));
+
+    let fitting = hook.dry_run("a", serving("--model 8b --max-model-len 32k")).await.unwrap();
+    assert!(
+        fitting["spec"]["affinity"]
+            .to_string()
+            .contains(r#""key":"nvidia.com/gpu.memory","operator":"Gt""#)
+    );
 
     hook.cluster.kubectl("taint node small large nvidia.com/gpu=present:NoSchedule", "").unwrap();
     let mutations = json!({"placement": {}, "keepOffGpuNodes": true, "migRightSizingPercent": 100, "modelVersionFromImage": true, "defaultMemoryLimit": "1Gi"});
@@ -329,7 +347,7 @@ async fn bad_reviews_get_an_error_and_a_stale_inventory_fails_as_chosen() {
     let open = json!({"apiVersion": "anteroom.dev/v1alpha1", "kind": "GpuPolicy", "metadata": {"name": "q"}, "spec": merged(quota("b", false), json!({"mode": "Enforce", "mutations": {"defaultMemoryLimit": 1024}}))});
     hook.cluster.kubectl("apply -f -", open).unwrap();
     let supplied = controller(
-        &hook.cluster,
+        &hook.cluster.kubeconfig,
         &["--tls-cert", cert.to_str().unwrap(), "--tls-key", key.to_str().unwrap()],
     );
     let url = format!(
@@ -415,38 +433,4 @@ async fn whatever_the_api_server_accepts_is_judged_and_counted() {
         let held = json!({"b": 8.0 * (index + 1) as f64});
         hook.inventory_shows("the pod", |all| all["heldByNamespace"] == held).await;
     }
-}
-
-#[test]
-fn review_judges_manifests_as_people_write_them() {
-    let (policy, file) = (
-        concat!(env!("CARGO_MANIFEST_DIR"), "/../config/examples/gpu-policy.yaml"),
-        tempfile::NamedTempFile::new().unwrap(),
-    );
-    assert!(run(&["check", policy]).0);
-    let review = |text: String| {
-        std::fs::write(&file, text).unwrap();
-        run(&["review", "--policy", policy, file.path().to_str().unwrap()])
-    };
-    let list =
-        json!({"kind": "List", "items": [{"kind": "Service"}, deployment(gpu_pod(2, json!({})))]});
-    let (ok, said) = review(format!("---\n# Source: chart/empty.yaml\n---\n{list}\n"));
-    assert!(
-        !ok && said.contains("violates requiredLabels") && said.contains("violates gpusPerPod"),
-        "{said}"
-    );
-    let piped = finish(&mut anteroom(&["review", "--policy", policy]), &list).unwrap_err();
-    assert!(piped.contains("violates gpusPerPod"), "{piped}");
-    let (ok, said) = review(
-        merged(
-            serving("--model llama-3.1-8b"),
-            json!({"metadata": {"labels": {"model-version": "v1.3.2"}}}),
-        )
-        .to_string(),
-    );
-    assert!(
-        ok && said.contains("not judged: clusterCap")
-            && said.contains("weights 14.96 + KV cache 16.00"),
-        "{said}"
-    );
 }

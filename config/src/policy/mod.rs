@@ -1,5 +1,6 @@
 //! The `GpuPolicy` resource.
 
+mod config_json;
 mod model;
 mod validate;
 
@@ -11,7 +12,8 @@ use kube_derive::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::model::{Model, Shape};
+pub use self::config_json::bits_of_format;
+pub use self::model::{KvCache, Layers, Model, Shape};
 use crate::ByteSize;
 use crate::resource::Status;
 
@@ -37,7 +39,9 @@ pub struct Policy {
     pub mode: Mode,
     /// Overrides `mode` for individual rules and mutations, by name.
     pub rule_modes: BTreeMap<String, Mode>,
-    /// Refuses GPU pods while they cannot be judged: on an internal error or a stale inventory.
+    /// `Hold` queues a workload's pod that lacks only room, and `Refuse` denies it.
+    pub when_full: WhenFull,
+    /// Refuses or holds GPU pods that cannot be judged, on an internal error or a stale inventory.
     pub fail_closed: bool,
     /// Namespaces that are neither judged nor patched, beside `kube-system` and the controller's.
     pub exempt_namespaces: Vec<String>,
@@ -51,7 +55,7 @@ pub struct Policy {
     pub cluster_gpu_cap: Option<f64>,
     /// The most pods of one model in a namespace.
     pub max_replicas_per_model: Option<u32>,
-    /// The priority classes that namespaces may use, unless they have a list of their own.
+    /// The priority classes for namespaces with no list of their own. `""` stands for no class.
     pub allowed_priority_classes: Option<Vec<String>>,
     /// When batch pods must wait.
     pub batch: Option<Batch>,
@@ -88,10 +92,18 @@ pub enum Mode {
     Enforce,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+pub enum WhenFull {
+    #[default]
+    Hold,
+    Refuse,
+}
+
 /// The names that `ruleModes` takes.
-pub const RULES: [&str; 17] = [
+pub const RULES: [&str; 18] = [
     "requiredLabels",
     "gpusPerPod",
+    "visibleDevices",
     "namespaceQuota",
     "clusterCap",
     "replicasPerModel",
@@ -126,6 +138,8 @@ pub struct Namespace {
     pub mode: Option<Mode>,
     /// The most GPUs for its pods together.
     pub gpu_quota: Option<f64>,
+    /// GPUs lent beyond `gpuQuota` and `maxReplicasPerModel` while old and new pods run side by side.
+    pub rollout_gpus: Option<f64>,
     /// Overrides the policy's `maxGpusPerPod`.
     pub max_gpus_per_pod: Option<f64>,
     /// Overrides the policy's `maxReplicasPerModel`.
@@ -182,7 +196,7 @@ pub struct Budget {
     pub price_per_gpu_hour: Option<f64>,
     /// Other prices, by the node's GPU product.
     pub prices: BTreeMap<String, f64>,
-    /// Groups whose `anteroom.dev/budget-override` annotation is honoured.
+    /// Groups whose `anteroom.dev/budget-override` annotation is honoured, on a workload or a bare pod.
     pub override_groups: Vec<String>,
 }
 

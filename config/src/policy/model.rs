@@ -3,8 +3,8 @@
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
+use super::config_json::ConfigJson;
 use crate::ByteSize;
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -55,15 +55,30 @@ pub struct Model {
 pub struct Shape {
     pub parameters: f64,
     pub embedding_parameters: f64,
-    pub layers: u32,
-    pub heads: Option<u32>,
+    pub weight_bits: u32,
+    pub has_experts: bool,
+    /// `None` for a `config.json` whose attention is not understood.
+    pub cache: Option<KvCache>,
+    pub context_length: Option<u32>,
+}
+
+/// The layers that keep keys and values for each token. Linear and state-space layers keep none.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct KvCache {
+    pub full: Layers,
+    pub sliding: Layers,
+    /// The tokens that a sliding layer attends to.
+    pub window: u32,
+    /// With latent attention, the values kept for a token in place of its heads.
+    pub latent_size: Option<u32>,
+    pub bits: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Layers {
+    pub count: u32,
     pub kv_heads: u32,
     pub head_size: u32,
-    pub latent_size: Option<u32>,
-    /// The sliding window's size, and `full_attention_every`.
-    pub sliding: Option<(u32, Option<u32>)>,
-    pub context_length: Option<u32>,
-    pub weight_bits: u32,
 }
 
 impl Model {
@@ -84,70 +99,57 @@ impl Model {
         if !(1e-3..=1e5).contains(&billions) {
             return Err("`parameters` is in billions, as in 8.03".to_owned());
         }
-        let json: Value = serde_json::from_str(self.config_json.as_deref().unwrap_or("{}"))
+        let config = ConfigJson::parse(self.config_json.as_deref().unwrap_or("{}"))
             .map_err(|error| format!("`configJson`: {error}"))?;
-        // A multimodal model keeps its language model's shape one level down.
-        let field =
-            |name: &str| json["text_config"].get(name).or(json.get(name)).unwrap_or(&Value::Null);
-        let number = |given: Option<u32>, name: &str| {
-            given.or(field(name).as_u64().and_then(|n| n.try_into().ok())).filter(|&n| n > 0)
+        let cache = match self.kv_cache(&config) {
+            Err(missing) if self.config_json.is_none() => return Err(format!("needs {missing}")),
+            cache => cache.ok(),
         };
-        let (heads, hidden) =
-            (number(self.heads, "num_attention_heads"), number(self.hidden_size, "hidden_size"));
-        let latent = number(None, "kv_lora_rank")
-            .map(|rank| rank.saturating_add(number(None, "qk_rope_head_dim").unwrap_or(0)));
-        let latent_size = self.latent_size.or(latent);
-        let attention = |size: Option<u32>, missing: &str| {
-            size.or(latent_size.map(|_| 1)).ok_or(format!("needs {missing}"))
-        };
-        let kinds = field("layer_types")
-            .as_array()
-            .and_then(|kinds| kinds.iter().position(|kind| kind == "full_attention"));
-        let every = number(self.full_attention_every, "sliding_window_pattern")
-            .or(kinds.map(|first| first as u32 + 1));
-        let window = number(self.sliding_window, "sliding_window")
-            .filter(|_| field("use_sliding_window") != false && every != Some(1));
-        let tables =
-            if self.tied_embeddings.or(field("tie_word_embeddings").as_bool()) == Some(true) {
-                1.0
-            } else {
-                2.0
-            };
-        let table = number(self.vocabulary, "vocab_size")
-            .zip(hidden)
+        // A config.json may leave out that its embeddings are tied, but always says if they are not.
+        let is_tied = self.tied_embeddings.or(config.flag("tie_word_embeddings"));
+        let tables = if is_tied.unwrap_or(self.config_json.is_some()) { 1.0 } else { 2.0 };
+        let table = (positive(self.vocabulary).or(config.number(&["vocab_size"])))
+            .zip(positive(self.hidden_size).or(config.hidden_size()))
             .map_or(0.0, |(words, width)| f64::from(words) * f64::from(width));
         Ok(Some(Shape {
             parameters: billions * 1e9,
             embedding_parameters: (tables * table).min(billions * 1e9),
-            layers: number(self.layers, "num_hidden_layers").ok_or("needs `layers`")?,
-            heads,
-            kv_heads: attention(
-                number(self.kv_heads, "num_key_value_heads").or(heads),
-                "`kvHeads`",
-            )?,
-            head_size: attention(
-                number(self.head_size, "head_dim")
-                    .or(hidden.zip(heads).map(|(width, heads)| width / heads)),
-                "`headSize`",
-            )?,
-            latent_size,
-            sliding: window.map(|window| (window, every)),
-            context_length: number(self.context_length, "max_position_embeddings"),
-            weight_bits: self
-                .weight_bits
-                .or(stored_bits(&json["quantization_config"]))
-                .unwrap_or(16),
+            weight_bits: positive(self.weight_bits).or(config.weight_bits()).unwrap_or(16),
+            has_experts: config.has_experts(),
+            cache,
+            context_length: positive(self.context_length).or(config.context_length()),
         }))
+    }
+
+    /// The error names the field that is missing.
+    fn kv_cache(&self, config: &ConfigJson) -> Result<KvCache, &'static str> {
+        let window = positive(self.sliding_window).or(config.window());
+        let every = positive(self.full_attention_every);
+        let layout = config.layout(positive(self.layers), window.is_some(), every);
+        let (full, sliding) = layout.ok_or("`layers`")?;
+        let heads = positive(self.heads).or(config.heads());
+        let hidden = positive(self.hidden_size).or(config.hidden_size());
+        let latent_size = positive(self.latent_size).or(config.latent_size());
+        let unless_latent = |size: Option<u32>| size.or(latent_size.map(|_| 1));
+        let kv_heads = positive(self.kv_heads).or(config.kv_heads()).or(heads);
+        let kv_heads = unless_latent(kv_heads).ok_or("`kvHeads`")?;
+        let by_width = hidden.zip(heads).map(|(width, heads)| width / heads);
+        let head_size = positive(self.head_size).or(config.head_size()).or(by_width);
+        let head_size = unless_latent(head_size).ok_or("`headSize`")?;
+        Ok(KvCache {
+            full: Layers {
+                count: full,
+                kv_heads: config.number(&["num_global_key_value_heads"]).unwrap_or(kv_heads),
+                head_size: config.number(&["global_head_dim"]).unwrap_or(head_size),
+            },
+            sliding: Layers { count: sliding, kv_heads, head_size },
+            window: window.unwrap_or(0),
+            latent_size,
+            bits: config.kv_bits(),
+        })
     }
 }
 
-fn stored_bits(quantization: &Value) -> Option<u32> {
-    let stated = quantization["bits"].as_u64().or(quantization
-        .pointer("/config_groups/group_0/weights/num_bits")
-        .and_then(Value::as_u64));
-    let method = quantization["quant_method"].as_str()?;
-    Some(stated.map_or(
-        if method.contains('4') || quantization["load_in_4bit"] == true { 4 } else { 8 },
-        |bits| bits.min(32) as u32,
-    ))
+fn positive(given: Option<u32>) -> Option<u32> {
+    given.filter(|&number| number > 0)
 }

@@ -42,6 +42,7 @@ impl Validated for GpuPolicy {
         for (name, own) in &spec.namespaces {
             let fields = [
                 ("gpuQuota", own.gpu_quota),
+                ("rolloutGpus", own.rollout_gpus),
                 ("maxGpusPerPod", own.max_gpus_per_pod),
                 ("monthlyBudget", own.monthly_budget),
             ];

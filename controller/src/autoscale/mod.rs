@@ -49,12 +49,16 @@ pub async fn run(cluster: Arc<Cluster>, gateways: Option<OwnGateways>) {
         match event {
             WatchEvent::Applied(object) => _ = all.insert(key(&object), object),
             WatchEvent::Deleted(object) => _ = all.remove(&key(&object)),
+            WatchEvent::Failed => {}
             WatchEvent::Listed(keys) => all.retain(|key, _| keys.contains(key)),
         }
     };
     let api = cluster.api::<InferenceAutoscaler>(None);
     let shared = Shared { cluster: cluster.clone(), gateways, scale_ups: Mutex::default() };
-    tokio::join!(watch(&cluster, api, key, on_event), supervise(Arc::new(shared)));
+    tokio::join!(
+        watch(&cluster, "InferenceAutoscaler", api, key, on_event),
+        supervise(Arc::new(shared))
+    );
 }
 
 /// A worker lasts for one generation of its resource and one term as leader.

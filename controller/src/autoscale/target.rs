@@ -19,7 +19,8 @@ use serde_json::{Value, json};
 use super::pods::PodWatch;
 use crate::inventory::Pod;
 use crate::kube::{Cluster, Object};
-use crate::policy::json::{ensure_path, pod_of};
+use crate::policy::json::ensure_path;
+use crate::policy::templates::pod_of;
 
 const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 /// Lets the workload's controller see the new pod deletion costs before it sees the new count.

@@ -176,7 +176,7 @@ impl Worker {
         let others = scale_ups.iter().filter(|(key, _)| **key != self.key);
         let others: Vec<_> = others.map(|(_, scale_up)| (&scale_up.pod, scale_up.count)).collect();
         let found = self.shared.cluster.with_context(|context| match &next.pod {
-            _ if !context.is_live => Ok(limit_at(
+            _ if !context.is_live() => Ok(limit_at(
                 state.replicas,
                 "InventoryStale",
                 "the inventory of GPUs is not current",

@@ -4,21 +4,19 @@ use std::time::Duration;
 
 use anteroom_config::autoscaler::InferenceAutoscaler;
 use chrono::Utc;
-use k8s_openapi::api::core::v1;
 use kube::Api;
-use kube::api::{Patch, PatchParams, PostParams};
+use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 
 use super::status::{Event, StatusUpdate};
 use super::worker::namespace;
-use crate::kube::condition::timestamp;
-use crate::kube::{Cluster, Object};
+use crate::kube::{Cluster, Object, events};
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct StatusWriter {
     autoscalers: Api<Object>,
-    events: Api<v1::Event>,
+    client: kube::Client,
     object: Value,
     is_written: bool,
 }
@@ -27,7 +25,7 @@ impl StatusWriter {
     pub fn new(cluster: &Cluster, object: &Value) -> Self {
         Self {
             autoscalers: cluster.api::<InferenceAutoscaler>(Some(namespace(object))),
-            events: Api::namespaced(cluster.client.clone(), namespace(object)),
+            client: cluster.client.clone(),
             object: object.clone(),
             is_written: true,
         }
@@ -64,17 +62,12 @@ impl StatusWriter {
             self.is_written = true;
         }
         for Event { is_warning, reason, message } in events {
-            let (object, now) = (&self.object, timestamp(Utc::now()));
-            let event = json!({
-                "apiVersion": "v1", "kind": "Event", "metadata": {"generateName": format!("{}-", self.name())},
-                "involvedObject": {
-                    "apiVersion": object["apiVersion"], "kind": object["kind"], "namespace": namespace,
-                    "name": self.name(), "uid": object["metadata"]["uid"],
-                },
-                "type": if is_warning { "Warning" } else { "Normal" }, "reason": reason, "message": message,
-                "source": {"component": "anteroom"}, "firstTimestamp": now, "lastTimestamp": now, "count": 1,
+            let object = &self.object;
+            let subject = json!({
+                "apiVersion": object["apiVersion"], "kind": object["kind"], "namespace": namespace,
+                "name": self.name(), "uid": object["metadata"]["uid"],
             });
-            self.events.create(&PostParams::default(), &serde_json::from_value(event)?).await?;
+            events::record(&self.client, &subject, is_warning, reason, &message).await?;
         }
         Ok(())
     }

@@ -3,13 +3,18 @@
 use anteroom_config::policy::InventorySettings;
 use serde_json::Value;
 
+use super::allocatable::Sharing;
 use super::pod::resources::mig_fraction;
-use super::{Allocatable, Quantity};
+use super::{Allocatable, Inventory, Quantity};
 
-/// Classes and drivers that are GPUs. NVIDIA's compute-domain classes are not.
+/// Classes and drivers that are GPUs.
 const GPU_CLASSES: [&str; 5] =
     ["gpu.nvidia.com", MIG_CLASS, "vfio.gpu.nvidia.com", "gpu.amd.com", "gpu.intel.com"];
 const MIG_CLASS: &str = "mig.nvidia.com";
+/// NVIDIA's classes for NVLink channels, which are not GPUs, start with this.
+const COMPUTE_DOMAIN: &str = "compute-domain";
+/// Every class can be asked for as the extended resource of this prefix and its name.
+const IMPLICIT_RESOURCE: &str = "deviceclass.resource.kubernetes.io/";
 /// What Kubernetes's own quota charges for `All`, used here for unknown modes too.
 const ALL_DEVICES: f64 = 32.0;
 
@@ -21,43 +26,110 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Claim {
-    /// Every class that it could be given.
-    pub classes: Vec<String>,
-    pub devices: f64,
-    pub gpus: f64,
+/// What the strings in some CEL selectors say about the devices that they pick.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Selectors {
+    names_gpu_driver: bool,
+    /// Whether they name any driver, or any driver's attributes.
+    names_driver: bool,
+    /// The largest MIG profile that they name, as a fraction of a GPU.
+    mig_fraction: Option<f64>,
 }
+
+impl Selectors {
+    fn read(selectors: &Value, settings: &InventorySettings) -> Self {
+        let mut found = Self::default();
+        for text in items(selectors).filter_map(|one| one["cel"]["expression"].as_str()) {
+            let parts: Vec<&str> = text.split(['\'', '"']).collect();
+            for (code, string) in parts.chunks_exact(2).map(|pair| (pair[0].trim_end(), pair[1])) {
+                if !code.ends_with("!=") {
+                    found.names_gpu_driver |= is_gpu(string, settings);
+                    found.names_driver |= code.contains("driver") || code.ends_with('[');
+                    let profiles = found.mig_fraction.into_iter().chain(mig_fraction(string));
+                    found.mig_fraction = profiles.reduce(f64::max);
+                }
+            }
+        }
+        found
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeviceClass {
+    selectors: Selectors,
+    extended_resource: Option<String>,
+}
+
+impl DeviceClass {
+    pub fn read(json: &Value, settings: &InventorySettings) -> Self {
+        Self {
+            selectors: Selectors::read(&json["spec"]["selectors"], settings),
+            extended_resource: json["spec"]["extendedResourceName"].as_str().map(str::to_owned),
+        }
+    }
+}
+
+/// So many devices of one class.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeviceRequest {
+    pub class: String,
+    pub count: f64,
+    selectors: Selectors,
+}
+
+/// Its requests, each a list of alternatives.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Claim(pub Vec<Vec<DeviceRequest>>);
 
 impl Claim {
     /// From a ResourceClaim, or a ResourceClaimTemplate, whose spec is one level further in.
     pub fn read(json: &Value, settings: &InventorySettings) -> Self {
         let spec = json["spec"].get("spec").unwrap_or(&json["spec"]);
-        let mut claim = Self::default();
-        for request in items(&spec["devices"]["requests"]) {
-            let (mut devices, mut gpus) = (0.0, 0.0);
-            for choice in
-                request.get("exactly").into_iter().chain(items(&request["firstAvailable"]))
-            {
-                let class = choice["deviceClassName"].as_str().unwrap_or_default();
-                claim.classes.push(class.to_owned());
-                let count = match choice["allocationMode"].as_str() {
-                    _ if !is_gpu(class, settings) => 0.0,
-                    None | Some("ExactCount") => choice["count"].as_f64().unwrap_or(1.0).max(0.0),
-                    Some(_) => ALL_DEVICES,
-                };
-                // A MIG request whose selector names no profile could be a whole GPU.
-                let expressions = items(&choice["selectors"])
-                    .filter_map(|selector| selector["cel"]["expression"].as_str());
-                let profiles =
-                    expressions.flat_map(|text| text.split(['\'', '"'])).filter_map(mig_fraction);
-                let each = profiles.reduce(f64::max).filter(|_| class == MIG_CLASS).unwrap_or(1.0);
-                (devices, gpus) = (f64::max(devices, count), f64::max(gpus, count * each));
-            }
-            claim.devices += devices;
-            claim.gpus += gpus;
-        }
-        claim
+        let read = |choice: &Value| DeviceRequest {
+            class: choice["deviceClassName"].as_str().unwrap_or_default().to_owned(),
+            count: match choice["allocationMode"].as_str() {
+                None | Some("ExactCount") => choice["count"].as_f64().unwrap_or(1.0).max(0.0),
+                Some(_) => ALL_DEVICES,
+            },
+            selectors: Selectors::read(&choice["selectors"], settings),
+        };
+        let alternatives = |request: &Value| {
+            // In v1beta1, which manifests may still use, a request is its own only alternative.
+            let own = request.get("deviceClassName").map(|_| request);
+            let only = request.get("exactly").or(own);
+            only.into_iter().chain(items(&request["firstAvailable"])).map(read).collect()
+        };
+        Self(items(&spec["devices"]["requests"]).map(alternatives).collect())
+    }
+}
+
+impl Inventory {
+    /// The request that an extended resource stands for, if a device class provides it.
+    pub(super) fn device_request(&self, resource: &str, count: f64) -> Option<DeviceRequest> {
+        let provides = |class: &DeviceClass| class.extended_resource.as_deref() == Some(resource);
+        let named =
+            || Some(self.device_classes.iter().find(|(_, class)| provides(class))?.0.as_str());
+        let class = resource.strip_prefix(IMPLICIT_RESOURCE).or_else(named)?.to_owned();
+        Some(DeviceRequest { class, count, selectors: Selectors::default() })
+    }
+
+    /// The physical GPUs in each device that a request may get: 0 if it gets no GPU, and `None` if
+    /// that depends on a class that does not exist yet.
+    pub(super) fn gpus_per_device(&self, request: &DeviceRequest) -> Option<f64> {
+        let own = request.selectors;
+        let class = self.device_classes.get(&request.class).map(|class| class.selectors);
+        let is_gpu = match class {
+            _ if is_gpu(&request.class, &self.settings) || own.names_gpu_driver => true,
+            _ if request.class.starts_with(COMPUTE_DOMAIN) => false,
+            // Selectors that name no driver let any device through, GPUs too.
+            Some(class) => class.names_gpu_driver || !(class.names_driver || own.names_driver),
+            None => return None,
+        };
+        // A MIG request that names no profile could be a whole GPU.
+        let profile = class.and_then(|class| class.mig_fraction).or(own.mig_fraction);
+        let may_be_mig =
+            request.class == MIG_CLASS || !GPU_CLASSES.contains(&request.class.as_str());
+        Some(if is_gpu { profile.filter(|_| may_be_mig).unwrap_or(1.0) } else { 0.0 })
     }
 }
 
@@ -97,11 +169,13 @@ impl ResourceSlice {
         let devices = slices.iter().filter(is_current).flat_map(|slice| &slice.devices);
         let units = devices.clone().count() as f64;
         let fraction = devices.clone().map(|device| device.0).sum::<f64>() / units;
-        (units > 0.0).then(|| Allocatable {
+        let memory = devices.filter_map(|device| device.1).reduce(f64::max);
+        (units > 0.0).then_some(Allocatable {
             units,
             fraction,
-            memory: devices.filter_map(|device| device.1).reduce(f64::max),
-            shares: 1.0,
+            memory,
+            device_memory: memory,
+            sharing: Sharing::None,
             per_device: 1.0,
         })
     }

@@ -1,71 +1,78 @@
-//! How a pod serves its model, from vLLM's or TGI's arguments, or from annotations.
+//! How a pod serves its model, from its engine's arguments and variables, or from annotations.
 
-use anteroom_config::policy::InventorySettings;
+use anteroom_config::policy::bits_of_format;
 
-use super::GIB;
+use super::command::CommandLine;
 use super::pod::{Container, Pod};
+use super::{GIB, Inventory, Setting};
 
 const ANNOTATION: &str = "anteroom.dev/";
 const MODEL_LABEL: &str = "model";
-/// Only so much of a command line is read, since variables can multiply its size.
-const MAX_WORD: usize = 1 << 16;
-const MAX_WORDS: usize = 4096;
 /// A model's name is cut to this length, since it is stored in the reservations' ConfigMap.
 const MAX_NAME: usize = 256;
 /// The CUDA context, which lies outside the engine's memory budget.
 const CUDA_CONTEXT: f64 = 0.5 * GIB;
-/// The lower of the defaults that vLLM has had.
-pub const DEFAULT_UTILIZATION: f64 = 0.9;
+/// What a pod that states none is taken to use of a shared GPU: the default of most vLLM releases.
+const USUAL_UTILIZATION: f64 = 0.92;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Engine {
+    Vllm,
+    Tgi,
+    Sglang,
+    Nim,
+    /// llama.cpp, alone or in Ollama. It keeps in host memory whatever does not fit the GPU.
+    LlamaCpp,
+    #[default]
+    Unknown,
+}
+
+/// Each engine's programs, a part of its image's name, and a flag that only it has.
+const SIGNS: [(Engine, &[&str], &str, &str); 4] = [
+    (Engine::Sglang, &["sglang"], "sglang", "model-path"),
+    (Engine::Tgi, &["text-generation-launcher"], "text-generation-inference", "max-total-tokens"),
+    (Engine::LlamaCpp, &["llama-server", "ollama"], "llama.cpp", "n-gpu-layers"),
+    (Engine::Vllm, &["vllm"], "vllm", "max-model-len"),
+];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct EngineArgs {
+    pub engine: Engine,
+    /// Whether it may be given settings that the spec does not show, by a file or a script.
+    pub is_opaque: bool,
     /// Every name that the pod gives its model, in order of precedence.
     pub names: Vec<String>,
-    pub weight_bits: Option<u32>,
-    pub kv_bytes: Option<u32>,
-    pub tensor_parallel: Option<u32>,
-    pub pipeline_parallel: Option<u32>,
-    pub context: Option<u32>,
+    pub weight_bits: Setting<u32>,
+    pub kv_bits: Setting<u32>,
+    pub tensor_parallel: Setting<u32>,
+    pub pipeline_parallel: Setting<u32>,
+    pub data_parallel: Setting<u32>,
+    /// The ranks between which a request's KV cache is divided.
+    pub context_parallel: Setting<u32>,
+    pub is_expert_parallel: bool,
+    pub is_multi_node: bool,
+    /// 0 if the engine picks the longest that fits.
+    pub context: Setting<u32>,
+    /// The most tokens in one step.
+    pub batch_tokens: Setting<u32>,
     /// The fraction of a device's memory that the engine takes at start-up.
-    pub utilization: Option<f64>,
+    pub utilization: Setting<f64>,
+    /// Whether the KV cache's size is stated, so that `utilization` does not bound it.
+    pub has_fixed_cache: bool,
+    /// The GiB of each GPU's weights that stay in host memory.
+    pub offload: Setting<f64>,
 }
 
-/// A container's command line as words, with `$(NAME)` filled in and `sh -c` scripts split.
-fn words(container: &Container) -> Vec<String> {
-    let is_short = |word: &String| word.len() <= MAX_WORD;
-    let fill = |word: &String| {
-        let variables =
-            container.env.iter().filter(|variable| variable.value.len() <= 256).take(64);
-        // Values that hold references themselves are left alone, or they could grow without end.
-        variables.filter(|variable| !variable.value.contains('$')).try_fold(
-            word.clone(),
-            |word, variable| {
-                let filled = ["$(N)", "${N}"].iter().fold(word, |word, form| {
-                    word.replace(&form.replace('N', &variable.name), &variable.value)
-                });
-                Some(filled).filter(is_short)
-            },
-        )
-    };
-    let all = container.command.iter().chain(&container.args).take(MAX_WORDS);
-    let all = all.filter(|word| is_short(word)).filter_map(fill);
-    all.flat_map(|word| shlex::split(&word).unwrap_or_else(|| vec![word.clone()]))
-        .take(MAX_WORDS)
-        .collect()
-}
-
-fn bits_of(name: &str) -> Option<u32> {
-    let has = |parts: &[&str]| parts.iter().any(|part| name.to_ascii_lowercase().contains(part));
-    let formats: [(u32, &[&str]); 3] = [
-        (4, &["awq", "gptq", "marlin", "exl2", "nf4", "fp4", "int4", "w4"]),
-        (8, &["fp8", "int8", "eetq", "w8", "bitsandbytes"]),
-        (32, &["float32", "fp32"]),
-    ];
-    formats.into_iter().find(|(_, parts)| has(parts)).map(|(bits, _)| bits)
+/// The bytes that an engine uses of a shared device: its whole budget, however small the model.
+pub fn memory_use(utilization: f64, device: f64) -> f64 {
+    utilization * device + CUDA_CONTEXT
 }
 
 /// vLLM reads `32k` as 32,000 and `32K` as 32,768.
 fn length(text: &str) -> Option<u32> {
+    if matches!(text, "auto" | "-1") {
+        return Some(0);
+    }
     let scaled = [("k", 1e3), ("K", 1024.0), ("m", 1e6), ("M", 1_048_576.0)]
         .into_iter()
         .find_map(|(suffix, scale)| Some((text.strip_suffix(suffix)?, scale)));
@@ -73,77 +80,133 @@ fn length(text: &str) -> Option<u32> {
     Some((number.parse::<f64>().ok()? * scale) as u32).filter(|&length| length > 0)
 }
 
-impl EngineArgs {
-    /// The bytes that it uses of a shared device: its whole memory budget, however small the model.
-    pub fn memory_use(&self, device: f64) -> f64 {
-        self.utilization.unwrap_or(DEFAULT_UTILIZATION) * device + CUDA_CONTEXT
-    }
+/// The engine that the command line runs, and the position of its program.
+fn invoked(line: &CommandLine) -> Option<(Engine, usize)> {
+    line.words.iter().enumerate().find_map(|(at, word)| {
+        // A path such as `/usr/bin/vllm`, or a module such as `sglang.launch_server`.
+        let file = if word.starts_with(['/', '.']) { word.rsplit('/').next()? } else { word };
+        let program = file.split('.').next()?;
+        Some((SIGNS.iter().find(|sign| sign.1.contains(&program))?.0, at))
+    })
+}
 
-    pub fn of(pod: &Pod, settings: &InventorySettings) -> Self {
-        let container = pod.gpu_container(settings);
-        let words = container.map(words).unwrap_or_default();
-        // The last flag wins. TGI also reads each from the variable of the same name.
-        let flag = |name: &str| {
-            let given = words.iter().enumerate().rev().find_map(|(at, word)| {
-                let (flag, value) = word
-                    .split_once('=')
-                    .map_or((word.as_str(), None), |(flag, value)| (flag, Some(value)));
-                let is_named =
-                    flag.starts_with('-') && flag.trim_start_matches('-').replace('_', "-") == name;
-                is_named.then(|| value.or(words.get(at + 1).map(String::as_str))).flatten()
-            });
-            let variable = || {
-                let name = name.to_ascii_uppercase().replace('-', "_");
-                container?.env.iter().find(|variable| variable.name == name)
-            };
-            given.or_else(|| Some(variable()?.value.as_str()))
-        };
-        let setting = |names: &[&str]| {
-            let annotated = pod.metadata.annotations.get(&format!("{ANNOTATION}{}", names[0]));
-            annotated.map(String::as_str).or_else(|| names.iter().find_map(|name| flag(name)))
-        };
-        let positional = words
-            .iter()
-            .skip_while(|word| *word != "serve")
-            .nth(1)
-            .or(words.first().filter(|_| container.is_some_and(|own| own.command.is_empty())));
-        let names = [
-            setting(&["model", "model-id"]),
-            positional.map(String::as_str).filter(|word| !word.starts_with('-')),
-            pod.metadata.labels.get(MODEL_LABEL).map(String::as_str),
-        ];
-        let ranks = |names: &[&str]| {
-            setting(names)?.parse().ok().filter(|ranks| (1..=4096).contains(ranks))
-        };
-        let shorten = |name: &str| name[..name.floor_char_boundary(MAX_NAME)].to_owned();
-        Self {
-            names: names.into_iter().flatten().map(shorten).collect(),
-            weight_bits: setting(&["quantization", "q", "quantize"])
-                .and_then(bits_of)
-                .or_else(|| bits_of(setting(&["dtype"])?)),
-            kv_bytes: setting(&["kv-cache-dtype"]).and_then(bits_of).map(|bits| (bits / 8).max(1)),
-            tensor_parallel: ranks(&["tensor-parallel-size", "tp", "num-shard"]),
-            pipeline_parallel: ranks(&["pipeline-parallel-size", "pp"]),
-            context: setting(&["max-model-len", "max-total-tokens"]).and_then(length),
-            utilization: setting(&["gpu-memory-utilization", "cuda-memory-fraction"])
-                .and_then(|part| part.parse().ok())
-                .filter(|part| (0.01..=1.0).contains(part)),
-        }
+/// The engine that a container's image, variables or flags point to.
+fn implied(container: &Container, line: &CommandLine) -> Engine {
+    let image = &container.image;
+    let by_image = SIGNS.iter().find(|sign| image.contains(sign.2));
+    match by_image.or_else(|| SIGNS.iter().find(|sign| line.has_flag(sign.3))) {
+        _ if image.contains("/nim/") || line.has_variable_starting("NIM_") => Engine::Nim,
+        _ if image.contains("ollama") => Engine::LlamaCpp,
+        Some(sign) => sign.0,
+        None if line.has_flag("model-id") => Engine::Tgi,
+        None => Engine::Unknown,
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
+impl EngineArgs {
+    /// The fraction of a shared device's memory that it takes.
+    pub fn share_of_device(&self) -> f64 {
+        self.utilization.given().unwrap_or(USUAL_UTILIZATION)
+    }
 
-    use super::*;
+    pub fn of(pod: &Pod, inventory: &Inventory) -> Self {
+        let none = Container::default();
+        let container = pod.gpu_container(inventory).unwrap_or(&none);
+        let line = CommandLine::of(container, "NIM_PASSTHROUGH_ARGS");
+        let invoked = invoked(&line);
+        let engine = invoked.map_or_else(|| implied(container, &line), |(engine, _)| engine);
+        // The first name is also that of the annotation, which wins.
+        let setting = |names: &[&str]| {
+            let annotated = pod.metadata.annotations.get(&format!("{ANNOTATION}{}", names[0]));
+            let annotated =
+                annotated.map_or(Setting::Unset, |value| Setting::Given(value.as_str()));
+            names.iter().fold(annotated, |found, name| found.or_else(|| line.setting(name)))
+        };
+        let ranks = |names: &[&str]| {
+            setting(names)
+                .parse(|text| text.parse().ok().filter(|ranks| (1..=4096).contains(ranks)))
+        };
 
-    #[test]
-    fn variables_cannot_multiply_a_command_line_without_bound() {
-        let (env, word) =
-            (json!([{"name": "A", "value": "a ".repeat(128)}]), |count| "$(A)".repeat(count));
-        let container = json!({"args": [word(16_000), "kept", word(200), word(200)], "env": env});
-        let words = words(&serde_json::from_value(container).unwrap());
-        assert_eq!((words[0].as_str(), words.len()), ("kept", MAX_WORDS));
+        let after_serve = line.words.iter().skip_while(|word| *word != "serve").nth(1);
+        let first =
+            line.words.first().filter(|_| container.command.is_empty() && invoked.is_none());
+        let positional = after_serve.or(first).filter(|word| !word.starts_with(['-', '$']));
+        let names = [
+            setting(&["model", "model-id", "model-path", "nim-model-path", "nim-model-name"])
+                .given(),
+            positional.map(String::as_str),
+            pod.metadata.labels.get(MODEL_LABEL).map(String::as_str),
+        ];
+        let names = names.into_iter().flatten().map(|name| name.trim_start_matches("hf://"));
+
+        let bits = |names: &[&str]| match setting(names) {
+            Setting::Given("auto" | "none" | "None" | "half" | "float16" | "bfloat16" | "bf16") => {
+                Setting::Unset
+            }
+            Setting::Given("bitsandbytes") => {
+                Setting::Given(if engine == Engine::Tgi { 8 } else { 4 })
+            }
+            format => format.parse(bits_of_format),
+        };
+        let wide = bits(&["dtype"]).given().map_or(Setting::Unset, Setting::Given);
+        let tensor = [
+            "tensor-parallel-size",
+            "tensor-parallel",
+            "tp",
+            "tp-size",
+            "num-shard",
+            "nim-tensor-parallel-size",
+        ];
+        let utilization = [
+            "gpu-memory-utilization",
+            "cuda-memory-fraction",
+            "mem-fraction-static",
+            "nim-kvcache-percent",
+        ];
+        let is_wrapped = invoked.is_none() && !container.command.is_empty();
+        Self {
+            engine,
+            is_opaque: is_wrapped
+                || ["config", "hf-overrides"].iter().any(|flag| line.has_flag(flag))
+                || line.may_hide_flags(invoked.map_or(0, |(_, at)| at)),
+            names: names
+                .map(|name| name[..name.floor_char_boundary(MAX_NAME)].to_owned())
+                .collect(),
+            weight_bits: bits(&["quantization", "q", "quantize"]).or_else(|| wide),
+            kv_bits: bits(&["kv-cache-dtype"]),
+            tensor_parallel: match line.setting("sharded") {
+                Setting::Given("false") => Setting::Given(1),
+                _ => ranks(&tensor),
+            },
+            pipeline_parallel: ranks(&[
+                "pipeline-parallel-size",
+                "pipeline-parallel",
+                "pp",
+                "pp-size",
+                "nim-pipeline-parallel-size",
+            ]),
+            data_parallel: ranks(&["data-parallel-size", "dp"]),
+            context_parallel: ranks(&["decode-context-parallel-size", "dcp"]),
+            is_expert_parallel: line.has_flag("enable-expert-parallel") || line.has_flag("ep"),
+            is_multi_node: line.has_flag("nnodes")
+                || line.words.iter().any(|word| word == "ray" || word.ends_with("=ray")),
+            context: setting(&[
+                "max-model-len",
+                "max-total-tokens",
+                "context-length",
+                "nim-max-model-len",
+            ])
+            .parse(length),
+            batch_tokens: setting(&["max-num-batched-tokens"]).parse(length),
+            utilization: setting(&utilization)
+                .parse(|part| part.parse().ok().filter(|part| (0.01..=1.0).contains(part))),
+            has_fixed_cache: line.has_flag("kv-cache-memory-bytes")
+                || line.has_flag("kv-cache-memory"),
+            offload: match line.has_flag("offload-group-size") {
+                true => Setting::Unreadable,
+                false => setting(&["cpu-offload-gb"])
+                    .parse(|gib| gib.parse().ok().filter(|gib| (0.0..1e6).contains(gib))),
+            },
+        }
     }
 }

@@ -1,78 +1,65 @@
 //! One view of the cluster's GPUs and who holds them. It does no I/O: it is given objects.
 
+pub mod allocatable;
+mod command;
 mod dra;
+mod ended;
 pub mod engine;
 mod gpu_pod;
+mod held;
+mod kind;
+pub mod load;
 pub mod node;
 pub mod pod;
 mod quantity;
 mod request;
 mod usage;
+pub mod workloads;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anteroom_config::policy::{InventorySettings, Policy};
-use chrono::{DateTime, TimeDelta, Utc};
+use chrono::{DateTime, Utc};
 use foldhash::{HashMap, HashSet};
 use serde_json::Value;
 
-use self::dra::{Claim, ResourceSlice};
+pub use self::allocatable::Allocatable;
+pub use self::command::Setting;
+use self::dra::{Claim, DeviceClass, ResourceSlice};
+use self::ended::EndedPods;
 pub use self::engine::EngineArgs;
 pub use self::gpu_pod::GpuPod;
+pub use self::held::HeldPod;
+pub use self::kind::Kind;
+use self::load::Loads;
 use self::node::DRA;
-pub use self::node::{Allocatable, Node};
+pub use self::node::Node;
 pub use self::pod::Pod;
 pub use self::quantity::Quantity;
 pub use self::request::GpuRequest;
 use self::usage::Usage;
+use self::workloads::Workloads;
 
-pub const GIB: f64 = (1u64 << 30) as f64;
-
-/// How long, and how many, ended pods are remembered: for the spend ledger, and so that their
-/// reservations are not counted again.
-const ENDED_RETENTION: TimeDelta = TimeDelta::minutes(10);
-const MAX_ENDED: usize = 100_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kind {
-    Node,
-    Claim,
-    Template,
-    ResourceSlice,
-    Pod,
-}
-
-impl Kind {
-    /// In the order in which they must first be listed: counting a pod needs the others.
-    pub const ALL: [(Self, &str); 5] = [
-        (Self::Node, "Node"),
-        (Self::Claim, "ResourceClaim"),
-        (Self::Template, "ResourceClaimTemplate"),
-        (Self::ResourceSlice, "ResourceSlice"),
-        (Self::Pod, "Pod"),
-    ];
-
-    /// An object's identity. For a pod that is its UID, since a name can be reused at once.
-    pub fn key(self, json: &Value) -> String {
-        let field = |name: &str| json["metadata"][name].as_str().unwrap_or_default();
-        match self {
-            Self::Pod => field("uid").to_owned(),
-            Self::Node | Self::ResourceSlice => field("name").to_owned(),
-            Self::Claim | Self::Template => format!("{}/{}", field("namespace"), field("name")),
-        }
-    }
-}
+pub const MIB: f64 = (1u64 << 20) as f64;
+pub const GIB: f64 = 1024.0 * MIB;
 
 #[derive(Default)]
 pub struct Inventory {
     pub settings: InventorySettings,
     pub nodes: BTreeMap<String, Node>,
     pub usage: Usage,
+    /// By UID, as is `held`.
     pub pods: HashMap<String, Arc<GpuPod>>,
-    /// Oldest first, each with the time that it ended.
-    pub ended: VecDeque<(DateTime<Utc>, Arc<GpuPod>)>,
-    ended_uids: HashSet<String>,
+    pub held: HashMap<String, Arc<HeldPod>>,
+    /// Counts the events of held pods, to order them.
+    arrivals: u64,
+    pub ended: EndedPods,
+    pub workloads: Workloads,
+    pub loads: Loads,
+    /// The PriorityClass that the API server gives to pods that name none.
+    pub default_priority_class: Option<String>,
+    device_classes: BTreeMap<String, DeviceClass>,
     claims: HashMap<(Kind, String), Claim>,
     /// By node, then name.
     slices: HashMap<String, HashMap<String, ResourceSlice>>,
@@ -92,6 +79,13 @@ impl Inventory {
         Self { settings, ..Self::default() }
     }
 
+    /// Empties it, to be filled again under other settings. What no listing would restore is kept.
+    pub fn restart(&mut self, settings: InventorySettings) {
+        let old = std::mem::replace(self, Self::new(settings));
+        (self.ended, self.oom_kills) = (old.ended, old.oom_kills);
+        self.workloads.restore(old.workloads.into_sizes());
+    }
+
     /// Adds or updates an object. The error names the field that could not be read.
     pub fn apply(&mut self, now: DateTime<Utc>, kind: Kind, json: &Value) -> Result<(), String> {
         let key = kind.key(json);
@@ -102,7 +96,7 @@ impl Inventory {
                 node.update(json, &self.settings);
                 if node.allocatable != before {
                     self.needs_recount = true;
-                    node.pods.clone().into_iter().for_each(|gpu_pod| self.recount(gpu_pod));
+                    node.pods.clone().into_iter().for_each(|gpu_pod| self.recount(now, gpu_pod));
                 }
             }
             Kind::Claim | Kind::Template => {
@@ -116,6 +110,15 @@ impl Inventory {
                     self.update_dra_devices(&node);
                 }
             }
+            Kind::DeviceClass => {
+                let class = DeviceClass::read(json, &self.settings);
+                self.needs_recount |= self.device_classes.insert(key, class.clone()) != Some(class);
+            }
+            Kind::PriorityClass if json["globalDefault"] == true => {
+                self.default_priority_class = Some(key)
+            }
+            Kind::PriorityClass => self.remove(now, kind, &key),
+            Kind::Deployment | Kind::StatefulSet => self.workloads.apply(key, Some(json)),
             Kind::Pod => self.apply_pod(now, Pod::read(json)?),
         }
         Ok(())
@@ -139,26 +142,33 @@ impl Inventory {
                     self.update_dra_devices(&node);
                 }
             }
+            // Devices that were given out through it stay counted.
+            Kind::DeviceClass if self.pods.values().any(|pod| pod.units.contains_key(DRA)) => {}
+            Kind::DeviceClass => _ = self.device_classes.remove(key),
+            Kind::PriorityClass => _ = self.default_priority_class.take_if(|name| name == key),
+            Kind::Deployment | Kind::StatefulSet => self.workloads.apply(key.to_owned(), None),
             Kind::Pod => {
+                self.loads.remove(key);
                 if let Some(gpu_pod) = self.take_pod(key) {
-                    self.ended_uids.insert(gpu_pod.uid.clone());
-                    self.ended.push_back((now, gpu_pod));
-                }
-                while let Some((at, old)) = self.ended.front()
-                    && (now - *at > ENDED_RETENTION || self.ended.len() > MAX_ENDED)
-                {
-                    self.ended_uids.remove(&old.uid);
-                    self.ended.pop_front();
+                    self.ended.insert(now, key, Some((now, &gpu_pod)));
+                } else if self.held.remove(key).is_some() {
+                    self.ended.insert(now, key, None);
                 }
             }
         }
     }
 
-    /// Removes the objects of this kind that a complete listing did not include.
-    pub fn retain(&mut self, now: DateTime<Utc>, kind: Kind, listed: &HashSet<String>) {
+    /// Removes the objects of this kind that a complete listing did not include. `last_seen` is the
+    /// latest time at which they are known to have existed.
+    pub fn retain(&mut self, last_seen: DateTime<Utc>, kind: Kind, listed: &HashSet<String>) {
         let known: Vec<&String> = match kind {
             Kind::Node => self.nodes.keys().collect(),
-            Kind::Pod => self.pods.keys().collect(),
+            Kind::Pod => {
+                self.pods.keys().chain(self.held.keys()).chain(self.loads.by_pod.keys()).collect()
+            }
+            Kind::DeviceClass => self.device_classes.keys().collect(),
+            Kind::PriorityClass => self.default_priority_class.iter().collect(),
+            Kind::Deployment | Kind::StatefulSet => self.workloads.listed(kind.name()).collect(),
             Kind::ResourceSlice => self.slices.values().flat_map(HashMap::keys).collect(),
             Kind::Claim | Kind::Template => {
                 self.claims.keys().filter(|key| key.0 == kind).map(|key| &key.1).collect()
@@ -166,20 +176,30 @@ impl Inventory {
         };
         let gone: Vec<String> =
             known.into_iter().filter(|key| !listed.contains(*key)).cloned().collect();
-        gone.iter().for_each(|key| self.remove(now, kind, key));
+        gone.iter().for_each(|key| self.remove(last_seen, kind, key));
     }
 
-    /// Counts again the pods that a change of nodes or claims may affect. Call it periodically.
-    pub fn recount_pods(&mut self) {
+    /// Counts again the pods that a change of nodes or claims may affect. Call it often.
+    pub fn recount_pods(&mut self, now: DateTime<Utc>) {
         if std::mem::take(&mut self.needs_recount) {
             let affected = self.pods.values().filter(|gpu_pod| gpu_pod.recountable.is_some());
-            affected.cloned().collect::<Vec<_>>().into_iter().for_each(|pod| self.recount(pod));
+            affected
+                .cloned()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|pod| self.recount(now, pod));
         }
+    }
+
+    /// Applies what changes with time alone. Call it every few seconds.
+    pub fn expire(&mut self, now: DateTime<Utc>) {
+        self.newly_stuck(now).into_iter().for_each(|pod| self.recount(now, pod));
+        self.workloads.forget_idle(now);
     }
 
     /// Whether the pod is counted here, or was until lately.
     pub fn has_seen(&self, uid: &str) -> bool {
-        self.pods.contains_key(uid) || self.ended_uids.contains(uid)
+        self.pods.contains_key(uid) || self.ended.contains(uid)
     }
 
     pub fn gpus(&self) -> f64 {

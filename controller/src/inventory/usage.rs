@@ -38,6 +38,9 @@ impl Usage {
     }
 
     fn change(&mut self, gpu_pod: &GpuPod, sign: i64) {
+        if gpu_pod.is_stuck {
+            return;
+        }
         let parts = |gpus: f64| (gpus.min(MAX_GPUS) * PARTS_PER_GPU).round() as i64;
         let mut counted = vec![(parts(gpu_pod.own_gpus), gpu_pod.priority)];
         for (name, gpus) in &gpu_pod.shared_claims {
@@ -53,7 +56,7 @@ impl Usage {
             adjust(&mut self.by_namespace, gpu_pod.namespace.clone(), sign * parts);
             adjust(&mut self.by_priority, priority, sign * parts);
         }
-        if let Some(model) = gpu_pod.engine.names.first().filter(|_| !gpu_pod.is_terminating) {
+        if let Some(model) = gpu_pod.engine.names.first().filter(|_| gpu_pod.deletion.is_none()) {
             adjust(&mut self.replicas, (gpu_pod.namespace.clone(), model.clone()), sign);
         }
     }

@@ -1,4 +1,4 @@
-//! Leader election by a Lease. Only the autoscaler needs it: every replica answers reviews.
+//! Leader election by a Lease. Only the autoscaler and the pod queue need it: every replica answers reviews.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -61,9 +61,9 @@ impl LeaderElector {
         if before != self.seen.0 {
             self.seen = (before.clone(), Instant::now());
         }
-        let gpu_pod = before.holder_identity.as_deref().unwrap_or_default();
-        let is_ours = gpu_pod == self.identity;
-        if !is_ours && !gpu_pod.is_empty() && self.seen.1.elapsed() < DURATION {
+        let holder = before.holder_identity.as_deref().unwrap_or_default();
+        let is_ours = holder == self.identity;
+        if !is_ours && !holder.is_empty() && self.seen.1.elapsed() < DURATION {
             return Ok(false);
         }
         let now = Some(MicroTime(Timestamp::now()));
@@ -97,7 +97,7 @@ impl LeaderElector {
         *self.cluster.leads_until.lock() = None;
         let mut lease = self.api.get(NAME).await?;
         let spec = lease.spec.get_or_insert_default();
-        if spec.holder_identity.take_if(|gpu_pod| *gpu_pod == self.identity).is_some() {
+        if spec.holder_identity.take_if(|holder| *holder == self.identity).is_some() {
             spec.lease_duration_seconds = Some(1);
             self.api.replace(NAME, &PostParams::default(), &lease).await?;
         }

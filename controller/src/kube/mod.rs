@@ -5,11 +5,14 @@ pub mod certificate;
 pub mod condition;
 mod config_map;
 pub mod dcgm;
+pub mod events;
 pub mod fetch;
 pub mod leader;
 mod object;
 pub mod policies;
+pub mod registration;
 pub mod reservations;
+pub mod secret;
 pub mod spend;
 pub mod tenancy;
 mod token;
@@ -27,12 +30,16 @@ use parking_lot::{Mutex, RwLock};
 
 use self::config_map::SharedConfigMap;
 pub use self::object::Object;
+use self::registration::Registration;
 pub use self::token::TokenFile;
 use crate::inventory::{Inventory, Kind};
-use crate::policy::{PolicyContext, Reservation};
+use crate::policy::spend::Spend;
+use crate::policy::{Gaps, PolicyContext, Reservation};
 
 /// The inventory is stale once the API server has been out of reach for this long.
 const STALE_AFTER: Duration = Duration::from_secs(15);
+/// A watch counts as failing for this long after an error. It is tried again sooner than that.
+const FAILING_FOR: Duration = Duration::from_secs(5);
 
 /// The connection to the cluster, shared by the webhook, the admin port and every task.
 pub struct Cluster {
@@ -44,39 +51,59 @@ pub struct Cluster {
     pub cache: RwLock<Cache>,
     /// By pod UID.
     reservations: tokio::sync::Mutex<SharedConfigMap<BTreeMap<String, Reservation>>>,
+    ledger: tokio::sync::Mutex<SharedConfigMap<Spend>>,
     leads_until: Mutex<Option<Instant>>,
     /// When the API server last answered.
     last_contact: Mutex<Instant>,
-    last_watch_error: Mutex<Option<Instant>>,
 }
 
 #[derive(Default)]
 pub struct Cache {
     pub policies: BTreeMap<String, Policy>,
     pub inventory: Inventory,
-    /// This month's, by namespace.
-    pub spend: BTreeMap<String, f64>,
+    pub spend: Spend,
+    pub registration: Registration,
     /// By namespace and name, as the API server holds them.
     pub autoscalers: BTreeMap<String, serde_json::Value>,
     /// What has not been read in full yet. The controller is ready once this is empty.
     pub unsynced: BTreeSet<&'static str>,
+    /// When each watch, or the ledger, last failed.
+    failures: BTreeMap<&'static str, Instant>,
+}
+
+impl Cache {
+    /// Notes a failure. The controller can start without anything but its policies and the pods.
+    fn fail(&mut self, name: &'static str) {
+        self.failures.insert(name, Instant::now());
+        if ![policies::SYNC_NAME, Kind::Pod.name()].contains(&name) {
+            self.unsynced.remove(name);
+        }
+    }
+
+    /// What cannot be read at the moment.
+    pub fn failing(&self) -> impl Iterator<Item = &'static str> {
+        self.failures.iter().filter(|(_, at)| at.elapsed() < FAILING_FOR).map(|(name, _)| *name)
+    }
+}
+
+pub async fn client() -> anyhow::Result<kube::Client> {
+    kube::Client::try_default().await.context("no cluster was found; set KUBECONFIG")
 }
 
 impl Cluster {
     pub async fn connect(namespace: &str) -> anyhow::Result<Self> {
-        let client =
-            kube::Client::try_default().await.context("no cluster was found; set KUBECONFIG")?;
-        let mut unsynced = BTreeSet::from(Kind::ALL.map(|(_, name)| name));
+        let client = client().await?;
+        let mut unsynced = BTreeSet::from(Kind::ALL.map(Kind::name));
         unsynced.extend([policies::SYNC_NAME, spend::SYNC_NAME, certificate::SYNC_NAME]);
         Ok(Self {
             reservations: SharedConfigMap::new(&client, namespace, "anteroom-reservations").into(),
+            ledger: SharedConfigMap::new(&client, namespace, "anteroom-spend").into(),
             namespace: namespace.to_owned(),
             client,
             http: fetch::client()?,
             cache: Cache { unsynced, ..Cache::default() }.into(),
             leads_until: None.into(),
             last_contact: Instant::now().into(),
-            last_watch_error: None.into(),
         })
     }
 
@@ -97,17 +124,34 @@ impl Cluster {
         self.leads_until.lock().is_some_and(|until| Instant::now() < until)
     }
 
+    fn is_out_of_reach(&self) -> bool {
+        self.last_contact.lock().elapsed() > STALE_AFTER
+    }
+
+    /// Whether anything that it watches is out of date.
     pub fn is_stale(&self) -> bool {
-        let is_failing =
-            self.last_watch_error.lock().is_some_and(|at| at.elapsed() < STALE_AFTER / 3);
-        is_failing || self.last_contact.lock().elapsed() > STALE_AFTER
+        self.is_out_of_reach() || self.cache.read().failing().next().is_some()
+    }
+
+    /// Whether no pod of this namespace is judged, whatever the policies say. The controller's own
+    /// is one, so that its pods can start while none runs.
+    pub fn is_exempt(&self, namespace: &str) -> bool {
+        namespace == self.namespace || namespace == "kube-system"
     }
 
     /// Runs `work` on the policies and the inventory, which cannot change meanwhile.
     pub fn with_context<T>(&self, work: impl FnOnce(PolicyContext) -> T) -> T {
-        let (is_stale, cache) = (self.is_stale(), self.cache.read());
-        let is_live = !is_stale && cache.unsynced.is_empty();
+        let (is_out_of_reach, cache) = (self.is_out_of_reach(), self.cache.read());
+        let lacks = |name| {
+            is_out_of_reach
+                || cache.unsynced.contains(name)
+                || cache.failing().any(|one| one == name)
+        };
+        let gaps = Gaps::of(
+            Kind::ALL.into_iter().filter(|kind| lacks(kind.name())),
+            lacks(spend::SYNC_NAME),
+        );
         let context = PolicyContext::new(&cache.policies, &cache.inventory, Utc::now());
-        work(PolicyContext { spend: &cache.spend, is_live, ..context })
+        work(PolicyContext { spend: &cache.spend, gaps, ..context })
     }
 }

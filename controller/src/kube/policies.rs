@@ -15,7 +15,7 @@ use super::condition::Condition;
 use super::watch::{WatchEvent, watch};
 use crate::inventory::Kind;
 
-pub const SYNC_NAME: &str = "policies";
+pub const SYNC_NAME: &str = "GpuPolicy";
 const WRITE_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The policy that is in force for an object, and its status if that needs writing. The status
@@ -61,6 +61,7 @@ pub async fn run(cluster: Arc<Cluster>) {
             }));
         }
         WatchEvent::Deleted(object) => _ = cluster.cache.write().policies.remove(&name_of(&object)),
+        WatchEvent::Failed => {}
         WatchEvent::Listed(names) => {
             let mut cache = cluster.cache.write();
             cache.policies.retain(|name, _| names.contains(name));
@@ -87,5 +88,5 @@ pub async fn run(cluster: Arc<Cluster>) {
             }
         }
     };
-    tokio::join!(watch(&cluster, api.clone(), name_of, on_event), write);
+    tokio::join!(watch(&cluster, SYNC_NAME, api.clone(), name_of, on_event), write);
 }

@@ -2,9 +2,9 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use chrono::Utc;
+use chrono::{DateTime, Utc};
 use foldhash::HashSet;
 use futures_util::StreamExt;
 use kube::Api;
@@ -20,17 +20,21 @@ const RETRY: Duration = Duration::from_secs(2);
 /// How soon a kind that the cluster does not serve is looked for again.
 const UNSERVED_RETRY: Duration = Duration::from_secs(30);
 const TICK: Duration = Duration::from_millis(50);
+/// The ticks between two calls of [`Inventory::expire`].
+const EXPIRY_TICKS: u64 = 100;
 
 pub enum WatchEvent {
     Applied(Value),
     Deleted(Value),
     /// A listing is complete, and held the objects with these keys.
     Listed(HashSet<String>),
+    Failed,
 }
 
 /// Lists, then watches, for ever. A kind that is not served counts as having no objects.
 pub async fn watch(
     cluster: &Cluster,
+    name: &'static str,
     api: Api<Object>,
     key: impl Fn(&Value) -> String,
     mut on_event: impl FnMut(WatchEvent),
@@ -56,8 +60,9 @@ pub async fn watch(
             // The resource version has expired. The watcher lists again by itself.
             Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
             Err(error) => {
-                tracing::warn!(%error, "a watch failed");
-                *cluster.last_watch_error.lock() = Some(Instant::now());
+                cluster.cache.write().fail(name);
+                tracing::warn!(kind = name, %error, "a watch failed");
+                on_event(WatchEvent::Failed);
                 tokio::time::sleep(RETRY).await;
             }
         }
@@ -72,30 +77,35 @@ pub async fn sync_inventory(cluster: Arc<Cluster>) {
             .then(|| Inventory::settings_of(&cache.policies))
     };
     let (mut current, mut watches) = (None, JoinSet::new());
-    loop {
+    for tick in 0u64.. {
         tokio::time::sleep(TICK).await;
         let Some(wanted) = settings().filter(|wanted| Some(wanted) != current.as_ref()) else {
-            cluster.cache.write().inventory.recount_pods();
+            let inventory = &mut cluster.cache.write().inventory;
+            inventory.recount_pods(Utc::now());
+            if tick.is_multiple_of(EXPIRY_TICKS) {
+                inventory.expire(Utc::now());
+            }
             continue;
         };
         watches.shutdown().await;
         {
             let mut cache = cluster.cache.write();
-            cache.inventory = Inventory::new(wanted.clone());
-            cache.unsynced.extend(Kind::ALL.map(|(_, name)| name));
+            cache.inventory.restart(wanted.clone());
+            cache.unsynced.extend(Kind::ALL.map(Kind::name));
         }
         current = Some(wanted);
-        for (kind, name) in Kind::ALL {
-            watches.spawn(feed(cluster.clone(), kind, name));
-            while cluster.cache.read().unsynced.contains(name) {
+        for kind in Kind::ALL {
+            watches.spawn(feed(cluster.clone(), kind));
+            while cluster.cache.read().unsynced.contains(kind.name()) {
                 tokio::time::sleep(TICK).await;
             }
         }
     }
 }
 
-async fn feed(cluster: Arc<Cluster>, kind: Kind, name: &'static str) {
-    let group = if matches!(kind, Kind::Node | Kind::Pod) { "" } else { "resource.k8s.io" };
+async fn feed(cluster: Arc<Cluster>, kind: Kind) {
+    // A pod that is deleted while its watch fails is charged only until the failure began.
+    let (name, mut failing_since) = (kind.name(), None::<DateTime<Utc>>);
     let on_event = |event| {
         let (mut cache, now) = (cluster.cache.write(), Utc::now());
         match event {
@@ -109,14 +119,19 @@ async fn feed(cluster: Arc<Cluster>, kind: Kind, name: &'static str) {
                     );
                 }
             }
-            WatchEvent::Deleted(object) => cache.inventory.remove(now, kind, &kind.key(&object)),
+            WatchEvent::Deleted(object) => {
+                // Deletions come only from a watch that has resumed.
+                failing_since = None;
+                cache.inventory.remove(now, kind, &kind.key(&object));
+            }
+            WatchEvent::Failed => _ = failing_since.get_or_insert(now),
             WatchEvent::Listed(keys) => {
-                cache.inventory.retain(now, kind, &keys);
+                cache.inventory.retain(failing_since.take().unwrap_or(now), kind, &keys);
                 cache.unsynced.remove(name);
             }
         }
     };
-    let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", name));
+    let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(kind.group(), "v1", name));
     let api = Api::all_with(cluster.client.clone(), &resource);
-    watch(&cluster, api, |object| kind.key(object), on_event).await;
+    watch(&cluster, name, api, |object| kind.key(object), on_event).await;
 }

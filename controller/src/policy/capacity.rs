@@ -6,6 +6,7 @@ use chrono::TimeDelta;
 use foldhash::{HashMap, HashSet};
 use serde_json::Value;
 
+use super::placement::NodeRules;
 use super::{PolicyContext, Reservation, ReviewKind};
 use crate::inventory::{GpuPod, Inventory, Node, Pod, Quantity};
 
@@ -90,6 +91,8 @@ impl PolicyContext<'_> {
     pub fn replica_limit(&self, query: &CapacityQuery) -> Result<Option<ReplicaLimit>, String> {
         let mutated = |json: &Value| {
             let mut json = json.clone();
+            // It is judged as it will be once no gate holds it.
+            json["spec"]["schedulingGates"] = Value::Array(Vec::new());
             self.mutate(&mut json).and_then(|_| Pod::read(&json))
         };
         let pod = mutated(query.pod)?;
@@ -128,7 +131,10 @@ impl PolicyContext<'_> {
                 free.reserve(other, count);
             }
         }
-        let on_each = inventory.candidates(pod, units).into_iter().map(|candidate| {
+        let inputs = self.inputs(pod);
+        let (rules, candidates) = (NodeRules::of(&inputs), inventory.candidates(pod, units));
+        let allowed = candidates.into_iter().filter(|(name, node)| rules.allow(name, node));
+        let on_each = allowed.map(|candidate| {
             let by_device = free.pods_by_device(candidate.1, units, query.replicas_per_gpu);
             free.pods_that_fit(candidate, units).min(by_device)
         });
@@ -181,7 +187,7 @@ impl PolicyContext<'_> {
             _ => "Policy",
         };
         let message = format!(
-            "GpuPolicy `{}` would refuse one more by `{}`: {}",
+            "GpuPolicy `{}` has no room for one more by `{}`: {}",
             finding.policy, finding.rule, finding.message
         );
         Some(ReplicaLimit { replicas: existing + admitted, reason, message })
@@ -221,7 +227,7 @@ mod tests {
 
     use super::*;
     use crate::inventory::Kind;
-    use crate::policy::tests::{gpus, pod, policy};
+    use crate::policy::tests::{gpus, pod, policy, spent};
 
     /// Two nodes of 4 GPUs, and a target that wants 240 replicas of one GPU each.
     #[derive(Default)]
@@ -265,7 +271,7 @@ mod tests {
             let mut spec = self.policy.clone();
             spec["mode"] = spec.get("mode").cloned().unwrap_or("Enforce".into());
             let policies = BTreeMap::from([("p".to_owned(), policy(spec))]);
-            let spend = BTreeMap::from([("n".to_owned(), 50.0)]);
+            let spend = spent(50.0, Utc::now());
             let context = PolicyContext {
                 spend: &spend,
                 ..PolicyContext::new(&policies, &self.inventory, Utc::now())

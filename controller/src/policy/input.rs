@@ -2,10 +2,14 @@
 
 use std::cell::OnceCell;
 
-use anteroom_config::policy::{Model, Policy};
+use anteroom_config::policy::{Mode, Model, Policy};
+use foldhash::HashMap;
 
 use super::vram::VramEstimate;
-use super::{PolicyContext, Reservation};
+use super::{Place, PolicyContext, Reservation};
+use crate::inventory::load::Load;
+use crate::inventory::pod::workload::Membership;
+use crate::inventory::workloads::Workload;
 use crate::inventory::{EngineArgs, GpuRequest, Node, Pod};
 
 /// One pod under one policy.
@@ -17,7 +21,14 @@ pub struct RuleInput<'a> {
     pub request: GpuRequest,
     pub engine: EngineArgs,
     pub model: Option<(&'a str, &'a Model)>,
-    pub estimate: Option<VramEstimate>,
+    /// For a model whose size is catalogued. The error says why nothing can be told.
+    pub estimate: Option<Result<VramEstimate, &'static str>>,
+    pub membership: Option<Membership>,
+    /// The CPU and memory that it asks for.
+    pub load: Load,
+    own_gpus: OnceCell<f64>,
+    reservations: OnceCell<Vec<&'a Reservation>>,
+    reservations_by_node: OnceCell<HashMap<&'a str, Vec<(&'a Reservation, &'a Place)>>>,
     candidates: OnceCell<Vec<(&'a str, &'a Node)>>,
     /// The tenants with `reservedHeadroom`, and its bytes.
     pub reserved_headroom: Vec<(&'a str, f64)>,
@@ -26,7 +37,7 @@ pub struct RuleInput<'a> {
 impl<'a> RuleInput<'a> {
     pub fn new(context: PolicyContext<'a>, policy: &'a Policy, pod: &'a Pod) -> Self {
         let request = context.inventory.request(pod);
-        let engine = EngineArgs::of(pod, &context.inventory.settings);
+        let engine = EngineArgs::of(pod, context.inventory);
         let model = engine.names.iter().find_map(|name| policy.model(name));
         let shape = model.and_then(|(_, model)| model.shape());
         let devices = request.units.values().sum::<f64>() as u32;
@@ -42,9 +53,18 @@ impl<'a> RuleInput<'a> {
             request,
             engine,
             model,
+            membership: pod.membership(),
+            load: Load::of(pod),
+            own_gpus: OnceCell::new(),
+            reservations: OnceCell::new(),
+            reservations_by_node: OnceCell::new(),
             candidates: OnceCell::new(),
             reserved_headroom: reserved_headroom.collect(),
         }
+    }
+
+    pub fn is_enforced(&self, rule: &str) -> bool {
+        self.policy.mode_for(self.namespace, rule) == Mode::Enforce
     }
 
     pub fn wants_gpu(&self) -> bool {
@@ -63,8 +83,7 @@ impl<'a> RuleInput<'a> {
     }
 
     fn own_gpus(&self) -> f64 {
-        let nodes = self.candidates().iter().map(|(_, node)| *node);
-        self.context.inventory.physical_gpus(&self.request.units, nodes) + self.request.claimed_gpus
+        *self.own_gpus.get_or_init(|| self.context.inventory.own_gpus(self.pod, &self.request))
     }
 
     pub fn gpus(&self) -> f64 {
@@ -79,13 +98,78 @@ impl<'a> RuleInput<'a> {
     }
 
     /// The unexpired reservations of other pods that the inventory has not seen yet.
-    pub fn reservations(&self) -> impl Iterator<Item = &Reservation> {
+    pub fn reservations(&self) -> impl Iterator<Item = &'a Reservation> {
         let is_open = |(uid, reservation): &(&String, &Reservation)| {
             reservation.expires > self.context.now
                 && **uid != self.pod.metadata.uid
                 && !self.context.inventory.has_seen(uid)
         };
-        self.context.reservations.iter().filter(is_open).map(|(_, reservation)| reservation)
+        let open =
+            || self.context.reservations.iter().filter(is_open).map(|(_, one)| one).collect();
+        self.reservations.get_or_init(open).iter().copied()
+    }
+
+    /// Those of them that name this node.
+    pub fn reservations_on(&self, node: &str) -> &[(&'a Reservation, &'a Place)] {
+        let by_node = self.reservations_by_node.get_or_init(|| {
+            let mut all = HashMap::<_, Vec<_>>::default();
+            for (one, place) in
+                self.reservations().filter_map(|one| Some((one, one.place.as_ref()?)))
+            {
+                all.entry(place.node.as_str()).or_default().push((one, place));
+            }
+            all
+        });
+        by_node.get(node).map_or(&[], Vec::as_slice)
+    }
+
+    /// What this pod would reserve, if it is expected on `node`. It expires now.
+    pub fn reservation(&self, node: Option<String>) -> Reservation {
+        let (units, utilization) =
+            (self.request.units.values().sum(), self.engine.share_of_device());
+        Reservation {
+            namespace: self.namespace.to_owned(),
+            gpus: self.added_gpus(),
+            priority: self.pod.spec.priority,
+            model: self.engine.names.first().cloned(),
+            expires: self.context.now,
+            workload: self.membership.clone(),
+            place: node.map(|node| Place { node, units, utilization, load: self.load }),
+        }
+    }
+
+    pub fn workload(&self) -> Option<&'a Workload> {
+        self.context.inventory.workloads.get(&self.membership.as_ref()?.key)
+    }
+
+    /// Whether its workload has had this many pods of this size before, so that it is not growth.
+    /// The pods of a rollout are replacements too.
+    pub fn is_replacement(&self) -> bool {
+        let Some((own, workload)) = self.membership.as_ref().zip(self.workload()) else {
+            return false;
+        };
+        let reserved = self.reservations().filter(|other| other.workload.as_ref() == Some(own));
+        let size = &workload.size;
+        size.job_uid == self.pod.job_uid()
+            && self.context.inventory.nominal_gpus(&self.request) <= size.gpus_each
+            && workload.live_pods(&own.revision) as usize + reserved.count() < size.pods as usize
+    }
+
+    /// Whether the node has free units, CPU and memory for it, after the pods on their way there.
+    pub fn has_space(&self, name: &str, node: &Node) -> bool {
+        let reserved = self.reservations_on(name).iter().map(|(_, place)| place);
+        let has_units = |(resource, asked): (&String, &f64)| {
+            let expected = node.expected.iter().filter_map(|pod| pod.units.get(resource));
+            let taken: f64 = expected.chain(reserved.clone().map(|place| &place.units)).sum();
+            node.free_units(resource) - taken >= *asked
+        };
+        let loads = || {
+            reserved
+                .clone()
+                .map(|place| place.load)
+                .chain([self.context.inventory.loads.on(name), self.load])
+        };
+        self.request.units.iter().all(has_units) && node.capacity.holds(loads())
     }
 
     /// Whether `name` is one of this pod's model's names.

@@ -21,15 +21,22 @@ pub fn append(list: &mut Value, item: Value) {
     }
 }
 
-/// The pod that a workload would create; `None` if `object` has no pod template.
-pub fn pod_of(object: &Value, namespace: &str) -> Option<Value> {
-    let templates =
-        [&object["spec"]["template"], &object["spec"]["jobTemplate"]["spec"]["template"]];
-    let mut pod = templates.into_iter().find(|pod| pod["spec"]["containers"].is_array())?.clone();
-    let (kind, name) = (object["kind"].as_str()?, object["metadata"]["name"].as_str());
-    let kind = if kind == "CronJob" { "Job" } else { kind };
-    let owner = json!({"kind": kind, "name": name.unwrap_or_default()});
-    *ensure_path(&mut pod, &["metadata", "ownerReferences"]) = json!([owner]);
-    *ensure_path(&mut pod, &["metadata", "namespace"]) = namespace.into();
-    Some(pod)
+pub fn is_label_value(text: &str) -> bool {
+    let is_end = |end: Option<char>| end.is_some_and(|end| end.is_ascii_alphanumeric());
+    text.len() <= 63
+        && is_end(text.chars().next())
+        && is_end(text.chars().last())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+/// Removes the fields that are null, as the API server does.
+pub fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
 }

@@ -4,39 +4,38 @@
 use anteroom_config::Digest;
 use serde_json::{Map, Value, json};
 
-use super::json::{append, ensure_path};
-use super::rules::nodes::{SHARED_HEADROOM, TENANT_ISOLATION, VRAM_FIT, smallest_mig_slice};
+use super::json::{append, ensure_path, is_label_value};
+use super::rules::fit::smallest_mig_slice;
 use super::{RuleInput, steer};
+use crate::inventory::allocatable::PRODUCT_LABELS;
 use crate::inventory::pod::affinity::{Constraints, Requirement};
 use crate::inventory::pod::resources::NVIDIA_GPU;
 use crate::inventory::{GIB, Quantity};
 
 const MODEL_VERSION: &str = "model-version";
-/// Labels that Feature Discovery puts on GPU nodes.
-const GPU_NODE_LABELS: [&str; 3] =
-    ["nvidia.com/gpu.product", "nvidia.com/gpu.count", "amd.com/gpu.product-name"];
+/// Feature Discovery puts this on GPU nodes, beside their product.
+const GPU_COUNT: &str = "nvidia.com/gpu.count";
 
 /// Edits the pod and describes the change, or returns `None` if it does not apply.
 type Mutation = fn(&RuleInput, &mut Value) -> Option<String>;
 
 /// Applied in this order. Steering is last, since requests and tolerations decide the candidates.
-pub const MUTATIONS: [(&str, Mutation); 8] = [
+pub const MUTATIONS: [(&str, Mutation); 7] = [
     ("modelVersion", model_version),
     ("memoryLimit", memory_limit),
     ("keepOffGpuNodes", keep_off_gpu_nodes),
     ("placement", placement),
     ("migRightSizing", right_size),
-    ("vramFit", |input, pod| steer::by_rule(&VRAM_FIT, input, pod)),
-    ("sharedHeadroom", |input, pod| steer::by_rule(&SHARED_HEADROOM, input, pod)),
-    ("tenantIsolation", |input, pod| steer::by_rule(&TENANT_ISOLATION, input, pod)),
+    ("vramFit", steer::by_memory),
+    ("tenantIsolation", steer::by_tenant),
 ];
 
 /// Edits the `resources` of each container that uses a GPU.
 fn edit_gpu_containers(input: &RuleInput, pod: &mut Value, edit: impl Fn(&mut Value)) {
-    let (spec, settings) = (&input.pod.spec, &input.context.inventory.settings);
+    let (spec, inventory) = (&input.pod.spec, input.context.inventory);
     for (list, all) in [("containers", &spec.containers), ("initContainers", &spec.init_containers)]
     {
-        for at in (0..all.len()).filter(|&at| all[at].uses_gpu(settings)) {
+        for at in (0..all.len()).filter(|&at| all[at].uses_gpu(inventory)) {
             pod.pointer_mut(&format!("/spec/{list}/{at}/resources")).into_iter().for_each(&edit);
         }
     }
@@ -46,23 +45,21 @@ fn model_version(input: &RuleInput, pod: &mut Value) -> Option<String> {
     let is_wanted = input.policy.mutations.model_version_from_image
         && input.wants_gpu()
         && !input.pod.metadata.labels.contains_key(MODEL_VERSION);
-    let image =
-        &input.pod.gpu_container(&input.context.inventory.settings).filter(|_| is_wanted)?.image;
+    let image = &input.pod.gpu_container(input.context.inventory).filter(|_| is_wanted)?.image;
     // A registry's port and a digest have colons too.
     let (_, tag) = image.split('@').next()?.rsplit('/').next()?.split_once(':')?;
-    let is_end = |end: Option<char>| end.is_some_and(|end| end.is_ascii_alphanumeric());
-    let is_label = tag.len() <= 63
-        && is_end(tag.chars().next())
-        && is_end(tag.chars().last())
-        && tag.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    (is_label && tag != "latest").then(|| {
+    (is_label_value(tag) && tag != "latest").then(|| {
         *ensure_path(pod, &["metadata", "labels", MODEL_VERSION]) = tag.into();
         format!("set the label `{MODEL_VERSION}` to `{tag}`")
     })
 }
 
 fn memory_limit(input: &RuleInput, pod: &mut Value) -> Option<String> {
-    let bytes = input.policy.mutations.default_memory_limit.filter(|_| input.wants_gpu())?.0;
+    // A limit on the whole pod covers its containers, and none of theirs may be above it.
+    let whole = &input.pod.spec.resources;
+    let is_wanted = input.wants_gpu() && !whole.limits.contains_key("memory");
+    let bytes = input.policy.mutations.default_memory_limit.filter(|_| is_wanted)?.0;
+    let bytes = bytes.max(whole.requests.get("memory").map_or(0, |amount| amount.0.ceil() as u64));
     edit_gpu_containers(input, pod, |resources| {
         // A limit below the request would make the pod invalid.
         let requested = resources["requests"]["memory"].clone();
@@ -78,7 +75,7 @@ fn memory_limit(input: &RuleInput, pod: &mut Value) -> Option<String> {
 fn keep_off_gpu_nodes(input: &RuleInput, pod: &mut Value) -> Option<String> {
     let is_wanted = input.policy.mutations.keep_off_gpu_nodes
         && !input.wants_gpu()
-        && input.request.missing.is_empty()
+        && !input.request.is_incomplete()
         && !input.pod.is_pinned();
     let (inventory, constraints) =
         (is_wanted.then_some(input.context.inventory)?, Constraints::of(input.pod));
@@ -86,15 +83,20 @@ fn keep_off_gpu_nodes(input: &RuleInput, pod: &mut Value) -> Option<String> {
         input.policy.mutations.placement.as_ref().map(|placement| &placement.class_label),
         inventory.settings.product_label.as_ref(),
     ];
-    let labels: Vec<&str> =
-        configured.into_iter().flatten().map(String::as_str).chain(GPU_NODE_LABELS).collect();
+    let labels: Vec<&str> = configured
+        .into_iter()
+        .flatten()
+        .map(String::as_str)
+        .chain(PRODUCT_LABELS)
+        .chain([GPU_COUNT])
+        .collect();
     labels.iter().for_each(|label| {
         steer::require(pod, "matchExpressions", &Requirement::new(label, "DoesNotExist", []))
     });
     let unlabelled = inventory.nodes.iter().filter(|(name, node)| {
         !node.allocatable.is_empty()
             && !labels.iter().any(|label| node.labels.contains_key(*label))
-            && constraints.allow(name, &node.labels, &node.taints)
+            && constraints.allow_later(name, node)
     });
     steer::avoid(pod, unlabelled.map(|(name, _)| name.as_str()));
     Some("kept off GPU nodes".to_owned())

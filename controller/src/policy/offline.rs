@@ -8,9 +8,10 @@ use anteroom_config::yaml;
 use anyhow::{anyhow, ensure};
 use serde_json::Value;
 
-use super::json::{ensure_path, pod_of};
-use super::{PolicyContext, ReviewKind};
-use crate::inventory::{Inventory, Kind};
+use super::json::{drop_nulls, ensure_path};
+use super::templates::pods_of;
+use super::{Gaps, PolicyContext, ReviewKind, Verdict};
+use crate::inventory::{Inventory, Kind, Pod};
 
 pub struct Review {
     pub report: String,
@@ -40,7 +41,7 @@ fn unpack(object: Value, at: &str, objects: &mut Vec<(String, Value)>) -> anyhow
     }
 }
 
-/// Takes each file's name and text. Nodes, claims and templates among them stand in for a cluster's.
+/// Takes each file's name and text. Nodes, DRA objects and PriorityClasses among them stand in for a cluster's.
 pub fn review(
     policies: &BTreeMap<String, Policy>,
     files: &[(String, String)],
@@ -60,49 +61,74 @@ pub fn review(
         if object["metadata"]["namespace"].as_str().is_none_or(str::is_empty) {
             *ensure_path(object, &["metadata", "namespace"]) = namespace.into();
         }
-        for (kind, name) in Kind::ALL {
-            if kind != Kind::Pod && object["kind"] == name {
+        drop_nulls(object);
+        for kind in Kind::ALL {
+            if kind != Kind::Pod && object["kind"] == kind.name() {
                 inventory.apply(now, kind, object).map_err(|mistake| anyhow!("{at}: {mistake}"))?;
             }
         }
     }
 
-    let context = PolicyContext { is_live: false, ..PolicyContext::new(policies, &inventory, now) };
+    let gaps = Gaps::of([Kind::Pod], true);
+    let context = PolicyContext { gaps, ..PolicyContext::new(policies, &inventory, now) };
     let (mut report, mut judged, mut denied) = (String::new(), 0, 0);
     for (at, object) in &objects {
         let [kind, namespace, name] =
             [&object["kind"], &object["metadata"]["namespace"], &object["metadata"]["name"]]
                 .map(|field| field.as_str().unwrap_or_default());
-        let pod = if kind == "Pod" { Some(object.clone()) } else { pod_of(object, namespace) };
-        let Some(mut pod) = pod.filter(|_| namespace != "kube-system") else { continue };
-        let before = pod.clone();
-        let verdict = context
-            .mutate_and_validate(&mut pod, ReviewKind::Create)
-            .map_err(|mistake| anyhow!("{at}: {kind} {name}: {mistake}"))?;
-        let is_denied = verdict.denials().next().is_some();
-        (judged, denied) = (judged + 1, denied + usize::from(is_denied));
-        let result = if is_denied { "DENIED" } else { "allowed" };
-        writeln!(report, "{at}: {kind} {namespace}/{name}: {result}")?;
-        for (label, findings) in [
-            ("violates", &verdict.violations),
-            ("mutation", &verdict.changes),
-            ("not judged:", &verdict.unjudged),
-        ] {
-            for finding in findings {
-                let mode = match finding.mode {
-                    Mode::Enforce => String::new(),
-                    mode => format!(" ({mode:?} only)"),
-                };
-                writeln!(report, "  {label} {}{mode}: {}", finding.rule, finding.message)?;
-            }
-        }
-        if pod != before {
-            writeln!(report, "  patch: {}", json_patch::diff(&before, &pod))?;
-        }
-        if let Some((model, estimate)) = verdict.model.zip(verdict.estimate) {
-            writeln!(report, "  VRAM of {model}: {estimate}")?;
+        let pods = if kind == "Pod" {
+            vec![(String::new(), object.clone())]
+        } else {
+            pods_of(object, namespace)
+        };
+        let has_several = pods.len() > 1;
+        for (path, before) in pods.into_iter().filter(|_| namespace != "kube-system") {
+            let part = if has_several { format!(" ({path})") } else { String::new() };
+            let (subject, mut pod) =
+                (format!("{at}: {kind} {namespace}/{name}{part}"), before.clone());
+            let mut verdict = match context.mutate_and_validate(&mut pod, ReviewKind::Create) {
+                Ok(verdict) => verdict,
+                // Other projects' kinds may hold something that only looks like a pod.
+                Err(mistake)
+                    if object["apiVersion"].as_str().is_some_and(|group| group.contains('.')) =>
+                {
+                    writeln!(report, "{subject}: not judged: {mistake}")?;
+                    continue;
+                }
+                Err(mistake) => return Err(anyhow!("{at}: {kind} {name}: {mistake}")),
+            };
+            verdict
+                .warnings
+                .extend(Pod::read(&pod).ok().and_then(|pod| context.rollout_warning(object, &pod)));
+            let is_denied = verdict.denials().next().is_some();
+            (judged, denied) = (judged + 1, denied + usize::from(is_denied));
+            writeln!(report, "{subject}: {}", if is_denied { "DENIED" } else { "allowed" })?;
+            describe(&mut report, verdict, &json_patch::diff(&before, &pod))?;
         }
     }
     write!(report, "{judged} judged, {denied} denied")?;
     Ok(Review { report, is_denied: denied > 0 })
+}
+
+fn describe(report: &mut String, verdict: Verdict, patch: &json_patch::Patch) -> std::fmt::Result {
+    let lists = [
+        ("violates", &verdict.violations),
+        ("mutation", &verdict.changes),
+        ("not judged:", &verdict.unjudged),
+    ];
+    for (label, findings) in lists {
+        for finding in findings {
+            let mode = match finding.mode {
+                Mode::Enforce => String::new(),
+                mode => format!(" ({mode:?} only)"),
+            };
+            writeln!(report, "  {label} {}{mode}: {}", finding.rule, finding.message)?;
+        }
+    }
+    verdict.warnings.iter().try_for_each(|warning| writeln!(report, "  warning: {warning}"))?;
+    if !patch.is_empty() {
+        writeln!(report, "  patch: {patch}")?;
+    }
+    let mut estimate = verdict.model.zip(verdict.estimate).into_iter();
+    estimate.try_for_each(|(model, estimate)| writeln!(report, "  VRAM of {model}: {estimate}"))
 }

@@ -5,13 +5,41 @@
 
 use std::collections::BTreeMap;
 
-use anteroom_config::policy::Budget;
+use anteroom_config::policy::{Budget, Policy};
 use chrono::{DateTime, Datelike, Months, NaiveTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use crate::inventory::Inventory;
+use crate::inventory::workloads::Size;
 
+/// The annotation that lifts the budget for a workload or a bare pod. Its value is the reason.
+pub const OVERRIDE: &str = "anteroom.dev/budget-override";
 const MONTHS_KEPT: usize = 3;
+/// These keep the ledger within a ConfigMap's 1 MiB.
+const MAX_SIZES: usize = 2000;
+const MAX_OVERRIDES: usize = 200;
+const MAX_REASON: usize = 256;
+
+/// An override, recorded when a member of `overrideGroups` sets it on a workload. The pods of that
+/// workload are created by a controller, and so cannot show who that was.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Override {
+    pub reason: String,
+    /// Those of the user's groups that some policy lists.
+    pub groups: Vec<String>,
+    /// It lasts for this month.
+    month: String,
+}
+
+impl Override {
+    pub fn new(reason: &str, groups: Vec<String>, now: DateTime<Utc>) -> Self {
+        Self {
+            reason: reason[..reason.floor_char_boundary(MAX_REASON)].to_owned(),
+            groups,
+            month: month_of(now),
+        }
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -19,9 +47,15 @@ pub struct Spend {
     accounted_until: Option<DateTime<Utc>>,
     /// By month, as `2026-12`, then by namespace.
     months: BTreeMap<String, BTreeMap<String, f64>>,
+    /// By workload, in namespaces with a budget, so that a restart does not take a replacement for growth.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub sizes: BTreeMap<String, Size>,
+    /// By workload.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    overrides: BTreeMap<String, Override>,
 }
 
-fn month_of(time: DateTime<Utc>) -> String {
+pub fn month_of(time: DateTime<Utc>) -> String {
     time.format("%Y-%m").to_string()
 }
 
@@ -31,15 +65,68 @@ fn start_of_next_month(time: DateTime<Utc>) -> Option<DateTime<Utc>> {
 }
 
 impl Spend {
+    pub const EMPTY: Self = Self {
+        accounted_until: None,
+        months: BTreeMap::new(),
+        sizes: BTreeMap::new(),
+        overrides: BTreeMap::new(),
+    };
+
+    /// What a namespace has spent this month.
+    pub fn of(&self, namespace: &str, now: DateTime<Utc>) -> f64 {
+        self.months.get(&month_of(now)).and_then(|all| all.get(namespace)).copied().unwrap_or(0.0)
+    }
+
+    /// The override on a workload. A Job also has that of its CronJob, which names it `NAME-MINUTE`.
+    pub fn override_of(&self, key: &str, now: DateTime<Utc>) -> Option<&Override> {
+        let of_cron_job = || {
+            let (name, _) =
+                key.rsplit_once('-').filter(|(_, minute)| minute.parse::<u64>().is_ok())?;
+            self.overrides
+                .get(&name.replacen("/Job/", "/CronJob/", 1))
+                .filter(|_| name.contains("/Job/"))
+        };
+        self.overrides.get(key).or_else(of_cron_job).filter(|found| found.month == month_of(now))
+    }
+
+    /// Sets or ends a workload's override.
+    pub fn set_override(&mut self, key: &str, new: Option<Override>) -> anyhow::Result<()> {
+        self.overrides.remove(key);
+        if let Some(new) = new {
+            self.overrides.retain(|_, other| other.month == new.month);
+            anyhow::ensure!(
+                self.overrides.len() < MAX_OVERRIDES,
+                "{MAX_OVERRIDES} workloads have an override this month"
+            );
+            self.overrides.insert(key.to_owned(), new);
+        }
+        Ok(())
+    }
+
+    pub fn record_sizes(&mut self, inventory: &Inventory, policies: &BTreeMap<String, Policy>) {
+        let listed = policies.values().flat_map(|policy| &policy.namespaces);
+        let budgeted = listed.filter(|(_, own)| own.monthly_budget.is_some());
+        let all = budgeted.flat_map(|(name, _)| inventory.workloads.in_namespace(name));
+        let sized = all.filter(|(_, workload)| workload.size.pods > 0).take(MAX_SIZES);
+        self.sizes = sized.map(|(key, workload)| (key.clone(), workload.size.clone())).collect();
+    }
+
+    /// Whether it needs writing in place of `stored`. Time in which nothing was spent does not.
+    pub fn differs_from(&self, stored: &Self) -> bool {
+        stored.accounted_until.is_none()
+            || self.months != stored.months
+            || self.sizes != stored.sizes
+    }
+
     pub fn this_month(&self, now: DateTime<Utc>) -> BTreeMap<String, f64> {
         self.months.get(&month_of(now)).cloned().unwrap_or_default()
     }
 
-    /// Pods that are still running are charged for any time in which no controller ran.
+    /// Time in which no controller ran is charged too, for the pods whose objects still exist.
     pub fn advance(&mut self, now: DateTime<Utc>, inventory: &Inventory, budget: &Budget) {
         let from = self.accounted_until.unwrap_or(now);
-        let running = inventory.pods.values().map(|gpu_pod| (now, gpu_pod));
-        let ended = inventory.ended.iter().map(|(at, gpu_pod)| (now.min(*at), gpu_pod));
+        let running = inventory.pods.values().map(|gpu_pod| (now, gpu_pod.as_ref()));
+        let ended = inventory.ended.runs().map(|(at, gpu_pod)| (now.min(*at), gpu_pod));
         for (until, gpu_pod) in running.chain(ended) {
             let Some(node) = &gpu_pod.node else { continue };
             let price = inventory.nodes.get(node).and_then(|node| budget.prices.get(&node.product));

@@ -7,13 +7,18 @@ use anteroom_config::resource::Validated;
 use chrono::{DateTime, TimeDelta, Utc};
 use serde_json::{Value, json};
 
-use super::spend::Spend;
+use super::spend::{Spend, month_of};
 use super::vram::VramEstimate;
 use super::{PolicyContext, ReviewKind, round_gpus};
 use crate::inventory::{EngineArgs, GIB, Inventory, Kind, Pod};
 
 pub fn policy(spec: Value) -> Policy {
     GpuPolicy::read_spec(&spec).unwrap()
+}
+
+/// A ledger in which the namespace `n` has spent this much.
+pub fn spent(amount: f64, now: DateTime<Utc>) -> Spend {
+    serde_json::from_value(json!({"months": {month_of(now): {"n": amount}}})).unwrap()
 }
 
 fn time(text: &str) -> DateTime<Utc> {
@@ -100,7 +105,7 @@ fn shares_count_as_their_fraction_and_a_shared_claim_counts_once() {
     let choices = json!([{"deviceClassName": "gpu.nvidia.com", "count": 2}, {"deviceClassName": "mig.nvidia.com"}]);
     let requests = json!([{"firstAvailable": choices}, {"exactly": {"deviceClassName": "compute-domain-daemon.nvidia.com"}}]);
     inventory.apply(now, Kind::Claim, &json!({"metadata": {"namespace": "n", "name": "c"}, "spec": {"devices": {"requests": requests}}})).unwrap();
-    inventory.recount_pods();
+    inventory.recount_pods(now);
     let left = ["one", "two", "share"].map(|uid| {
         let before = inventory.usage.in_namespace("n");
         inventory.remove(now, Kind::Pod, uid);
@@ -137,7 +142,8 @@ fn estimates_match_measured_weights_and_kv_sizes() {
         let pod = Pod::read(&pod("p", json!({"containers": [container]}))).unwrap();
         let engine = EngineArgs::of(&pod, &Default::default());
         let models = policy(json!({"models": {"m": model}})).models;
-        let estimate = VramEstimate::new(models[&engine.names[0]].shape().unwrap(), &engine, 1);
+        let estimate =
+            VramEstimate::new(models[&engine.names[0]].shape().unwrap(), &engine, 1).unwrap();
         let row = format!("{model} {flags}: {estimate}");
         assert!((estimate.weights / GIB / weights - 1.0).abs() < 0.05, "{row}");
         assert!((estimate.kv_per_token / f64::from(per_token) - 1.0).abs() < 0.01, "{row}");
@@ -202,6 +208,22 @@ fn spend_is_the_same_however_it_is_split_between_replicas_and_months() {
         }
         let spent = |hours| round_gpus(spend.this_month(start + TimeDelta::hours(hours))["n"]);
         assert_eq!([0, 5].map(spent), [9.0, 9.0]);
+    }
+}
+
+#[test]
+fn a_pod_that_finished_while_no_controller_ran_is_charged_once_until_its_end() {
+    let (mut inventory, mut spend) = (Inventory::default(), Spend::default());
+    let budget = policy(json!({"budget": {"pricePerGpuHour": 1}})).budget;
+    spend.advance(time("2026-01-01T01:00:00Z"), &inventory, &budget);
+    let mut done = pod("p", json!({"nodeName": "a", "containers": [gpus(2)]}));
+    let state = json!({"terminated": {"finishedAt": "2026-01-01T04:00:00Z"}});
+    done["status"] = json!({"phase": "Succeeded", "containerStatuses": [{"state": state}]});
+    for now in ["2026-01-01T09:00:00Z", "2026-01-01T10:00:00Z"].map(time) {
+        inventory.apply(now, Kind::Pod, &done).unwrap();
+        spend.advance(now, &inventory, &budget);
+        inventory.ended.forget_before(now + TimeDelta::minutes(1));
+        assert_eq!(spend.of("n", now), 6.0);
     }
 }
 

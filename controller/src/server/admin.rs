@@ -22,7 +22,7 @@ pub fn router(
     token: Option<TokenFile>,
     is_loopback: bool,
 ) -> Router {
-    let denials = log.clone();
+    let (denials, unjudged) = (log.clone(), log.clone());
     let metrics = async move |State(cluster): Shared| {
         anteroom_admin::metrics(metrics::render(&cluster, &log))
     };
@@ -31,7 +31,9 @@ pub fn router(
             "/inventory",
             get(async |State(cluster): Shared| Json(inventory::describe(&cluster))),
         )
-        .route("/denials", get(async move || Json(denials.recent.lock().clone())))
+        .route("/denials", get(async move || Json(denials.denials.list())))
+        .route("/unjudged", get(async move || Json(unjudged.unjudged.list())))
+        .route("/held", get(async |State(cluster): Shared| Json(inventory::held(&cluster))))
         .route("/autoscalers", get(autoscalers))
         .route("/autoscalers/{namespace}/{name}", get(autoscaler));
     // While the file cannot be read, no token matches.

@@ -21,7 +21,8 @@ use tokio_rustls::TlsAcceptor;
 use crate::autoscale::{self, OwnGateways};
 use crate::kube::certificate::{self, Source};
 use crate::kube::leader::LeaderElector;
-use crate::kube::{Cluster, TokenFile, dcgm, policies, spend, tenancy, watch};
+use crate::kube::{Cluster, TokenFile, dcgm, policies, registration, spend, tenancy, watch};
+use crate::queue;
 use crate::webhook::{self, DecisionLog};
 
 const MAX_CONNECTIONS: usize = 4096;
@@ -76,6 +77,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     tokio::spawn(watch::sync_inventory(cluster.clone()));
     tokio::spawn(spend::run(cluster.clone()));
     tokio::spawn(tenancy::run(cluster.clone()));
+    tokio::spawn(registration::run(cluster.clone(), options.webhook_configuration.clone()));
+    tokio::spawn(queue::run(cluster.clone()));
     tokio::spawn(dcgm::run(cluster.clone()));
     tokio::spawn(autoscale::run(cluster.clone(), options.gateways.clone()));
     let is_loopback = admin_listen.ip().is_loopback();

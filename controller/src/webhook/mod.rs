@@ -1,6 +1,7 @@
 //! The `/mutate` and `/validate` routes: an AdmissionReview in, the policy's verdict out.
 
 mod decisions;
+mod overrides;
 
 use std::sync::Arc;
 
@@ -18,7 +19,8 @@ use serde_json::{Value, json};
 pub use self::decisions::{DecisionLog, MetricLabels};
 use crate::inventory::Pod;
 use crate::kube::{Cluster, Object, reservations};
-use crate::policy::json::{ensure_path, pod_of};
+use crate::policy::json::ensure_path;
+use crate::policy::templates::pods_of;
 use crate::policy::{Finding, PolicyContext, ReviewKind, Verdict};
 
 /// An update holds two objects of up to 3 MiB, and the API server escapes each `<` to six bytes.
@@ -52,8 +54,7 @@ impl Review {
     }
 
     fn is_in_scope(&self, cluster: &Cluster) -> bool {
-        // The controller's own namespace is exempt, so that its pods can start while none runs.
-        let is_exempt = self.namespace == cluster.namespace || self.namespace == "kube-system";
+        let is_exempt = cluster.is_exempt(&self.namespace);
         let is_judged = match self.request.operation {
             Operation::Create => true,
             // A pod that is being deleted must be able to lose its finalizers.
@@ -61,6 +62,15 @@ impl Review {
             Operation::Delete | Operation::Connect => false,
         };
         is_judged && !is_exempt && self.request.sub_resource.as_deref().is_none_or(str::is_empty)
+    }
+
+    /// Null unless this is an update.
+    fn old_object(&self) -> &Value {
+        self.request.old_object.as_ref().map_or(&Value::Null, |old| &old.json)
+    }
+
+    fn groups(&self) -> &[String] {
+        self.request.user_info.groups.as_deref().unwrap_or_default()
     }
 
     fn is_pod_creation(&self) -> bool {
@@ -91,7 +101,11 @@ async fn mutate(State((cluster, log)): Shared, body: Bytes) -> Reply {
     let mut pod = review.object.clone();
     let is_wanted = review.is_in_scope(&cluster) && review.is_pod_creation();
     // A pod that cannot be read is left unchanged; validation reports it.
-    let changes = is_wanted.then(|| cluster.with_context(|context| context.mutate(&mut pod)));
+    let change = |context: PolicyContext| {
+        let changes = context.mutate(&mut pod)?;
+        context.gate_or_place(&mut pod).map(|()| changes)
+    };
+    let changes = is_wanted.then(|| cluster.with_context(change));
     let Some(Ok(changes)) = changes else { return reply(review.allow(&[], "patch")) };
     let mut response = review.allow(&changes, "patch");
     if pod != review.object {
@@ -113,7 +127,19 @@ async fn validate(State((cluster, log)): Shared, body: Bytes) -> Reply {
     });
     log.record(&review, &verdict, !reasons.is_empty());
     let mut response = review.allow(&verdict.violations, "refuse");
-    if !reasons.is_empty() {
+    if reasons.is_empty() {
+        let unjudged = verdict.unjudged.iter().filter(|one| one.mode > Mode::Audit);
+        let unjudged =
+            unjudged.map(|one| format!("anteroom did not judge ({}): {}", one.rule, one.message));
+        let waits = verdict
+            .waits
+            .iter()
+            .map(|one| format!("anteroom holds it ({}): {}", one.rule, one.message));
+        let others =
+            verdict.warnings.iter().cloned().chain(overrides::record(&cluster, &review).await);
+        let others = others.map(|warning| format!("anteroom: {warning}"));
+        response.warnings.get_or_insert_default().extend(unjudged.chain(waits).chain(others));
+    } else {
         let message: String = reasons.iter().map(|reason| format!("\n- {reason}")).collect();
         response.allowed = false;
         response.result = Status::failure(&message, "Forbidden").with_code(403);
@@ -122,25 +148,56 @@ async fn validate(State((cluster, log)): Shared, body: Bytes) -> Reply {
 }
 
 async fn judge(cluster: &Cluster, review: &Review) -> Result<Verdict, String> {
-    let Review { request, namespace, object } = review;
-    let old = request.old_object.as_ref().map_or(&Value::Null, |old| &old.json);
-    let groups = request.user_info.groups.as_deref().unwrap_or_default();
     if !review.is_in_scope(cluster) {
-        Ok(Verdict::default())
-    } else if review.is_pod_creation() {
-        let pod = Pod::read(object)?;
-        Ok(reservations::validate_and_reserve(cluster, &pod, groups, request.dry_run).await)
-    } else if object["kind"] == "Pod" {
-        let (pod, old) = (Pod::read(object)?, Pod::read(old)?);
-        Ok(cluster.with_context(|context| context.validate(&pod, ReviewKind::Update(&old))))
-    } else if let Some(mut pod) = pod_of(object, namespace)
-        && Some(&pod) != pod_of(old, namespace).as_ref()
-    {
-        let judge =
-            |context: PolicyContext| context.mutate_and_validate(&mut pod, ReviewKind::Template);
-        // Patches and unjudged rules are reported later, when the workload's pods are created.
-        Ok(Verdict { changes: Vec::new(), unjudged: Vec::new(), ..cluster.with_context(judge)? })
-    } else {
-        Ok(Verdict::default())
+        return Ok(Verdict::default());
+    } else if review.object["kind"] != "Pod" {
+        return cluster.with_context(|context| judge_workload(context, review));
     }
+    let (pod, dry_run) = (Pod::read(&review.object)?, review.request.dry_run);
+    if review.is_pod_creation() {
+        return Ok(reservations::validate_and_reserve(
+            cluster,
+            &pod,
+            ReviewKind::Create,
+            review.groups(),
+            dry_run,
+        )
+        .await);
+    }
+    let old = Pod::read(review.old_object())?;
+    let verdict = cluster.with_context(|context| context.validate(&pod, ReviewKind::Update(&old)));
+    if !old.is_gated() || pod.is_gated() || verdict.denials().next().is_some() {
+        return Ok(verdict);
+    }
+    // Whoever takes the last gate off, the pod starts to count now.
+    Ok(reservations::validate_and_reserve(
+        cluster,
+        &pod,
+        ReviewKind::Release,
+        review.groups(),
+        dry_run,
+    )
+    .await)
+}
+
+/// Judges the templates that are new, and warns of a rollout that could never start.
+fn judge_workload(context: PolicyContext, review: &Review) -> Result<Verdict, String> {
+    let (object, old, mut all) = (&review.object, review.old_object(), Verdict::default());
+    let before = pods_of(old, &review.namespace);
+    for mut template in
+        pods_of(object, &review.namespace).into_iter().filter(|_| object["spec"] != old["spec"])
+    {
+        let is_new = !before.contains(&template);
+        context.mutate(&mut template.1)?;
+        let pod = Pod::read(&template.1)?;
+        all.warnings.extend(context.rollout_warning(object, &pod));
+        if is_new {
+            let own = context.validate(&pod, ReviewKind::Template);
+            all.violations.extend(own.violations);
+            // What the controller lacks for now is reported when the pods are created.
+            all.unjudged.extend(own.unjudged.into_iter().filter(|one| one.wait.is_none()));
+            (all.gpus, all.model) = (all.gpus.max(own.gpus), all.model.or(own.model));
+        }
+    }
+    Ok(all)
 }

@@ -38,8 +38,8 @@ spec:
                 type: array
               allowedPriorityClasses:
                 description: >-
-                  The priority classes that namespaces may use, unless they have a list of their
-                  own.
+                  The priority classes for namespaces with no list of their own. `""` stands for
+                  no class.
                 items:
                   type: string
                 nullable: true
@@ -89,7 +89,9 @@ spec:
                 description: What GPUs cost, for `monthlyBudget`.
                 properties:
                   overrideGroups:
-                    description: Groups whose `anteroom.dev/budget-override` annotation is honoured.
+                    description: >-
+                      Groups whose `anteroom.dev/budget-override` annotation is honoured, on a
+                      workload or a bare pod.
                     items:
                       type: string
                     type: array
@@ -115,7 +117,9 @@ spec:
                   type: string
                 type: array
               failClosed:
-                description: "Refuses GPU pods while they cannot be judged: on an internal error or a stale inventory."
+                description: >-
+                  Refuses or holds GPU pods that cannot be judged, on an internal error or a
+                  stale inventory.
                 type: boolean
               inventory:
                 description: How GPUs are recognised and measured.
@@ -354,6 +358,12 @@ spec:
                       description: Memory on every shared GPU that other tenants must leave for it.
                       nullable: true
                       x-kubernetes-int-or-string: true
+                    rolloutGpus:
+                      description: >-
+                        GPUs lent beyond `gpuQuota` and `maxReplicasPerModel` while old and new pods
+                        run side by side.
+                      nullable: true
+                      type: number
                     tenant:
                       description: The tenant that it belongs to; its own name if omitted.
                       nullable: true
@@ -408,6 +418,12 @@ spec:
               vramFit:
                 description: Refuses a model that fits no node, and steers it to those that it fits.
                 type: boolean
+              whenFull:
+                description: "`Hold` queues a workload's pod that lacks only room, and `Refuse` denies it."
+                enum:
+                - Hold
+                - Refuse
+                type: string
             type: object
           status:
             nullable: true

@@ -84,4 +84,24 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A controller cannot reach the API server
+          summary: A controller cannot reach the API server, or cannot watch something
+      - alert: AnteroomPodsHeld
+        expr: max by (namespace) (anteroom_held_pod_age_seconds) > 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "A GPU pod in {{ $labels.namespace }} has been held for over an hour"
+      - alert: AnteroomBudgetNearlySpent
+        expr: max by (namespace) (anteroom_month_spend) / min by (namespace) (anteroom_month_budget) >= 0.8 < 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }} has spent {{ $value | humanizePercentage }} of this month's GPU budget"
+      - alert: AnteroomBudgetSpent
+        expr: max by (namespace) (anteroom_month_spend) >= min by (namespace) (anteroom_month_budget)
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }} has spent this month's GPU budget, and cannot grow"
+      - alert: AnteroomTenantsShareNode
+        expr: max(anteroom_tenant_breaches) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Nodes that several tenants have used with no reset between: {{ $value }}"

@@ -1,7 +1,10 @@
 {{- define "anteroom.rules.cluster" }}
 - {apiGroups: [''], resources: [nodes, pods], verbs: [list, watch]}
-- {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates, resourceslices], verbs: [list, watch]}
-- {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list]}
+- {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices], verbs: [list, watch]}
+- {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
+- {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [list, watch]}
+# To release held pods, and to set deletion costs.
+- {apiGroups: [''], resources: [pods], verbs: [patch]}
 - {apiGroups: [anteroom.dev], resources: [gpupolicies, inferenceautoscalers], verbs: [list, watch]}
 - {apiGroups: [anteroom.dev], resources: [gpupolicies/status, inferenceautoscalers/status], verbs: [patch]}
 - {apiGroups: [''], resources: [events], verbs: [create]}
@@ -29,7 +32,6 @@
 - {apiGroups: [{{ quote .apiGroup }}], resources: [{{ .resource }}], verbs: [get]}
 - {apiGroups: [{{ quote .apiGroup }}], resources: [{{ .resource }}/scale], verbs: [get, patch]}
 {{- end }}
-- {apiGroups: [''], resources: [pods], verbs: [patch]}
 - {apiGroups: [''], resources: [resourcequotas], verbs: [list]}
 - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
 {{- with .Values.autoscaler.tokenSecretNames }}

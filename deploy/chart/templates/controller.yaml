@@ -11,8 +11,8 @@ spec:
           args:
             - controller
             - --namespace={{ .Release.Namespace }}
-            - --webhook-listen=0.0.0.0:{{ .Values.webhook.port }}
-            - --admin-listen=0.0.0.0:{{ .Values.admin.port }}
+            - --webhook-listen={{ include "anteroom.listen" (list $ .Values.webhook.port) }}
+            - --admin-listen={{ include "anteroom.listen" (list $ .Values.admin.port) }}
             - --admin-token-file=/etc/anteroom/token
             - --service={{ .Release.Name }}-webhook
             - --webhook-configuration={{ .Release.Name }}
@@ -27,7 +27,9 @@ spec:
         - name: files
           projected:
             sources:
-              - secret: {name: {{ include "anteroom.adminSecret" . }}}
+              - secret:
+                  name: {{ include "anteroom.adminSecret" . }}
+                  items: [{key: token, path: token}]
 {{- with .Values.policy }}
 ---
 apiVersion: anteroom.dev/v1alpha1

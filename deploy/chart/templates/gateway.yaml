@@ -1,8 +1,8 @@
 {{- if .Values.gateway.enabled }}
 {{- $own := .Values.gateway }}
 {{- $config := deepCopy $own.config }}
-{{- $_ := set $config "listen" (printf "0.0.0.0:%d" (int $own.port)) }}
-{{- $_ = set $config "admin" (dict "listen" (printf "0.0.0.0:%d" (int .Values.admin.port)) "token" (dict "file" "admin/token")) }}
+{{- $_ := set $config "listen" (include "anteroom.listen" (list $ $own.port)) }}
+{{- $_ = set $config "admin" (dict "listen" (include "anteroom.listen" (list $ .Values.admin.port)) "token" (dict "file" "admin/token")) }}
 {{- $_ = set $config "drain_delay" (printf "%ds" (int $own.drainDelaySeconds)) }}
 {{- $_ = set $config "drain_timeout" (printf "%ds" (int $own.drainTimeoutSeconds)) }}
 {{- if or .Values.redis.url $config.redis }}

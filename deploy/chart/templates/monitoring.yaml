@@ -25,8 +25,12 @@ spec:
       app.kubernetes.io/name: anteroom
       app.kubernetes.io/instance: {{ .Release.Name }}
   endpoints:
-    # The controller's series have a `namespace` of their own.
-    - {port: admin, interval: 15s, honorLabels: true}
+    - port: admin
+      interval: 15s
+      # The controller's series have a `namespace` of their own.
+      honorLabels: true
+      authorization:
+        credentials: {name: {{ include "anteroom.adminSecret" . }}, key: token}
 {{- end }}
 {{- if .Values.prometheusRule.enabled }}
 ---

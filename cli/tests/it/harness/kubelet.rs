@@ -52,7 +52,7 @@ async fn project(api: &Api, base: &str, source: &Value, folder: &Path, address: 
     for (key, value) in object["data"].as_object().unwrap() {
         let content = match kind.as_str() {
             "secret" => BASE64_STANDARD.decode(text(value)).unwrap(),
-            _ => text(value).replace("0.0.0.0", address).into(),
+            _ => text(value).replace("[::]", address).into(),
         };
         let item = items(&source["items"]).find(|item| item["key"] == *key);
         let file = folder.join(item.map_or(key.as_str(), |item| text(&item["path"])));
@@ -74,13 +74,13 @@ async fn start(api: &Api, pod: &Value, address: String, engine: &str) -> Running
         let token = api.call("POST", &path, &json!({"spec": {}})).await;
         let kubeconfig = files.path().join("kubeconfig");
         std::fs::write(&kubeconfig, api.kubeconfig(text(&token["status"]["token"]))).unwrap();
-        let mount = text(&container["volumeMounts"][0]["mountPath"]);
+        let mount = container["volumeMounts"][0]["mountPath"].as_str().unwrap_or("/etc/anteroom");
         let local = |arg: &Value| match text(arg) {
             // A certificate names the address that is listened on, and replicas share one.
             arg if arg.starts_with("--webhook-listen=") => {
                 "--webhook-listen=127.0.0.1:0".to_owned()
             }
-            arg => arg.replace("0.0.0.0", &address).replace(mount, files.path().to_str().unwrap()),
+            arg => arg.replace("[::]", &address).replace(mount, files.path().to_str().unwrap()),
         };
         command.args(items(&container["args"]).map(local)).env("KUBECONFIG", kubeconfig);
     } else {
@@ -140,6 +140,12 @@ async fn run(api: Api, pods: Arc<Mutex<BTreeMap<String, Running>>>, engine: Stri
                 if pods.lock().unwrap().get_mut(name).unwrap().stop(&pod) {
                     api.call("DELETE", &path, &json!({"gracePeriodSeconds": 0})).await;
                 }
+                continue;
+            }
+            let exit = pods.lock().unwrap().get_mut(name).unwrap().process.status();
+            if let Some(exit) = exit.filter(|_| pod["spec"]["restartPolicy"] == "Never") {
+                let status = json!({"phase": if exit.success() { "Succeeded" } else { "Failed" }});
+                api.call("PATCH", &format!("{path}/status"), &json!({"status": status})).await;
                 continue;
             }
             let probe = pods.lock().unwrap().get_mut(name).unwrap().probe(&pod);

@@ -131,9 +131,9 @@ impl Cluster {
         Process::start(program("kube-scheduler", flags).arg(&self.kubeconfig))
     }
 
-    /// Makes the pods of Deployments.
+    /// Makes the pods of Deployments and Jobs.
     pub fn controller_manager(&self) -> Process {
-        let flags = "--secure-port 0 --leader-elect=false --controllers deployment,replicaset,resourcequota --kubeconfig";
+        let flags = "--secure-port 0 --leader-elect=false --controllers deployment,replicaset,resourcequota,job --kube-api-qps 100 --kube-api-burst 200 --kubeconfig";
         Process::start(program("kube-controller-manager", flags).arg(&self.kubeconfig))
     }
 
@@ -157,7 +157,7 @@ impl Cluster {
         self.run(program("kubectl", words), input)
     }
 
-    fn run(&self, mut command: Command, input: impl ToString) -> Result<String, String> {
+    pub fn run(&self, mut command: Command, input: impl ToString) -> Result<String, String> {
         command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", self.folder.path());
         finish(&mut command, input)
     }

@@ -11,6 +11,8 @@ pub struct Webhook {
     pub controllers: Vec<Process>,
     /// The URL of each controller's admin port.
     pub admins: Vec<String>,
+    /// The address at which each takes reviews.
+    addresses: Arc<Mutex<Vec<String>>>,
     _scheduler: Process,
     pods: AtomicUsize,
 }
@@ -32,10 +34,20 @@ pub fn deployment(pod: Value) -> Value {
     json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "x"}, "spec": spec})
 }
 
-pub fn controller(cluster: &Cluster, flags: &[&str]) -> Process {
+/// A pod that a Job of this name controls. No such Job exists, so the pod is not replaced.
+pub fn owned(job: &str, pod: Value) -> Value {
+    let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": job, "uid": job, "controller": true});
+    merged(pod, json!({"metadata": {"ownerReferences": [owner]}}))
+}
+
+pub fn is_held(pod: &Value) -> bool {
+    pod["spec"]["schedulingGates"].to_string().contains("anteroom.dev/gpu")
+}
+
+pub fn controller(kubeconfig: &std::path::Path, flags: &[&str]) -> Process {
     let mut command = anteroom(&["controller", "--namespace", "anteroom"]);
     command.args(["--webhook-listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]);
-    Process::start(command.args(flags).env("KUBECONFIG", &cluster.kubeconfig))
+    Process::start(command.args(flags).env("KUBECONFIG", kubeconfig))
 }
 
 /// Stands in for the Service: each connection goes to the next replica that takes it.
@@ -82,23 +94,23 @@ impl Webhook {
             finish(helm("template").args(["--show-only", "templates/webhooks.yaml"]), "{}")
                 .unwrap();
         for mut object in objects(&rendered) {
-            let hook = &mut object["webhooks"][0];
-            let path = hook["clientConfig"]["service"]["path"].as_str().unwrap();
-            let url = format!("https://{}{path}", service.local_addr().unwrap());
-            (hook["clientConfig"], hook["failurePolicy"]) = (json!({"url": url}), json!("Fail"));
+            for hook in object["webhooks"].as_array_mut().unwrap() {
+                let path = hook["clientConfig"]["service"]["path"].as_str().unwrap();
+                let url = format!("https://{}{path}", service.local_addr().unwrap());
+                (hook["clientConfig"], hook["failurePolicy"]) =
+                    (json!({"url": url}), json!("Fail"));
+            }
             cluster.apply(object);
         }
-        let (mut controllers, mut addresses, mut admins) = (Vec::new(), Vec::new(), Vec::new());
+        let (addresses, kubeconfig) =
+            (Arc::<Mutex<Vec<String>>>::default(), cluster.kubeconfig.clone());
+        let known = addresses.clone();
+        tokio::spawn(balance(service, move || known.lock().unwrap().clone()));
+        let (controllers, admins, _scheduler) = (Vec::new(), Vec::new(), cluster.scheduler());
+        let mut this = Self { cluster, controllers, admins, addresses, _scheduler, pods: 0.into() };
         for _ in 0..replicas {
-            let process = controller(&cluster, flags);
-            let ready = process.ready().await;
-            addresses.push(ready["listen"].as_str().unwrap().to_owned());
-            admins.push(format!("http://{}", ready["admin"].as_str().unwrap()));
-            controllers.push(process);
+            this.add_controller(&kubeconfig, flags).await;
         }
-        tokio::spawn(balance(service, move || addresses.clone()));
-        let this =
-            Self { _scheduler: cluster.scheduler(), cluster, controllers, admins, pods: 0.into() };
         eventually("the webhook to be trusted", async || {
             this.dry_run("a", gpu_pod(0, json!({}))).await.ok()
         })
@@ -106,12 +118,45 @@ impl Webhook {
         this
     }
 
+    pub async fn add_controller(&mut self, kubeconfig: &std::path::Path, flags: &[&str]) {
+        let process = controller(kubeconfig, flags);
+        let ready = process.ready().await;
+        self.addresses.lock().unwrap().push(ready["listen"].as_str().unwrap().to_owned());
+        self.admins.push(format!("http://{}", ready["admin"].as_str().unwrap()));
+        self.controllers.push(process);
+    }
+
+    /// Kills the controller that was started first, which is the leader.
+    pub fn kill_leader(&mut self) {
+        assert!(self.controllers[0].stderr.all().concat().contains("\"leading\""));
+        drop((
+            self.controllers.remove(0),
+            self.admins.remove(0),
+            self.addresses.lock().unwrap().remove(0),
+        ));
+    }
+
     /// Applies the policy `p`, and returns the message in its status.
     pub async fn policy(&self, spec: Value) -> String {
-        let spec = merged(json!({"mode": "Enforce"}), spec);
-        self.cluster.kubectl("apply -f -", json!({"apiVersion": "anteroom.dev/v1alpha1", "kind": "GpuPolicy", "metadata": {"name": "p"}, "spec": spec})).unwrap();
+        self.named_policy("p", merged(json!({"mode": "Enforce"}), spec)).await
+    }
+
+    pub async fn named_policy(&self, name: &str, spec: Value) -> String {
+        let all = "/apis/anteroom.dev/v1alpha1/gpupolicies";
+        let (path, api) = (format!("{all}/{name}"), &self.cluster.api);
+        let mut policy = json!({"apiVersion": "anteroom.dev/v1alpha1", "kind": "GpuPolicy", "metadata": {"name": name}, "spec": spec});
+        eventually("the policy to be stored", async || {
+            let version = api.get(&path).await["metadata"]["resourceVersion"].take();
+            let (method, path) =
+                if version.is_null() { ("POST", all) } else { ("PUT", path.as_str()) };
+            policy["metadata"]["resourceVersion"] = version;
+            let reply = api.call(method, path, &policy).await;
+            assert!(reply["kind"] == "GpuPolicy" || reply["code"] == 409, "{reply}");
+            reply.get("spec").map(drop)
+        })
+        .await;
         eventually("the policy to be read", async || {
-            let policy = self.get("/apis/anteroom.dev/v1alpha1/gpupolicies/p").await;
+            let policy = api.get(&path).await;
             let condition = &policy["status"]["conditions"][0];
             (condition["observedGeneration"] == policy["metadata"]["generation"])
                 .then(|| condition["message"].as_str().unwrap().to_owned())
@@ -220,6 +265,19 @@ impl Webhook {
         self.cluster.apply(merged(deployment(pod), json!({"metadata": {"namespace": "a"}})));
         self.cluster.apply(signals.autoscaler("a", json!({})));
         (manager, signals)
+    }
+
+    /// The writes to these resources that the API server has served, by its own metrics.
+    pub fn writes(&self, resources: &[&str]) -> f64 {
+        let metrics = self.cluster.kubectl("get --raw /metrics", "").unwrap();
+        let counted = metrics.lines().filter(|line| {
+            line.starts_with("apiserver_request_total{")
+                && resources.iter().any(|name| line.contains(&format!(",resource=\"{name}\"")))
+                && !["GET", "LIST", "WATCH"]
+                    .iter()
+                    .any(|verb| line.contains(&format!("verb=\"{verb}\"")))
+        });
+        counted.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 
     pub async fn delete_pods(&self) {

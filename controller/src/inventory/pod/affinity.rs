@@ -1,10 +1,12 @@
 //! Whether a pod's selector, affinity and tolerations let it land on a node.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 
 use super::{Labels, Pod};
-use crate::inventory::node::HOSTNAME;
+use crate::inventory::node::{HOSTNAME, Node, TENANT_LABEL};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -61,6 +63,29 @@ impl Requirement {
     }
 }
 
+impl Term {
+    pub(super) fn only_node(&self) -> Option<&str> {
+        let named = self.match_fields.iter().find(|wanted| wanted.operator == "In")?;
+        named.values.first().map(String::as_str)
+    }
+
+    fn matches(&self, name: &str, labels: &Labels) -> bool {
+        let has =
+            |wanted: &Requirement| wanted.accepts(labels.get(&wanted.key).map(String::as_str));
+        self.match_fields.iter().all(|wanted| wanted.accepts(Some(name)))
+            && self.match_expressions.iter().all(has)
+    }
+}
+
+impl Taint {
+    /// Whether it marks a passing state, such as a node that is not ready or is being drained.
+    fn is_passing(&self) -> bool {
+        self.key.starts_with("node.kubernetes.io/")
+            || self.key.starts_with("karpenter.sh/")
+            || self.key.ends_with("ClusterAutoscaler")
+    }
+}
+
 impl Toleration {
     fn tolerates(&self, taint: &Taint) -> bool {
         (self.effect.is_empty() || self.effect == taint.effect)
@@ -73,50 +98,61 @@ impl Toleration {
 pub struct Constraints<'a> {
     pod: &'a Pod,
     terms: Vec<Term>,
-    /// The only hosts that the terms allow, if each of them lists some.
-    hosts: Option<HashSet<String>>,
 }
 
 impl<'a> Constraints<'a> {
+    /// Our own requirement of a clean node is left out, so that `tenantIsolation` sees the nodes
+    /// that it has to judge.
     pub fn of(pod: &'a Pod) -> Self {
-        let terms = pod.required_terms();
-        let listed = |term: &Term| {
-            let mut all = term.match_expressions.iter();
-            Some(
-                all.find(|wanted| wanted.key == HOSTNAME && wanted.operator == "In")?
-                    .values
-                    .clone(),
-            )
-        };
-        let lists: Option<Vec<_>> = terms.iter().map(listed).collect();
-        let hosts = lists
-            .filter(|lists| !lists.is_empty() && pod.spec.node_name.is_empty())
-            .map(|lists| lists.into_iter().flatten().collect());
-        Self { pod, terms, hosts }
+        let mut terms = pod.required_terms();
+        for term in &mut terms {
+            term.match_expressions.retain(|wanted| wanted.key != TENANT_LABEL);
+        }
+        Self { pod, terms }
     }
 
-    /// A quick first test, which rules out most nodes for a pod that has been steered.
-    pub fn may_allow(&self, hostname: &str) -> bool {
-        self.hosts.as_ref().is_none_or(|hosts| hosts.contains(hostname))
+    /// Whether the scheduler could put the pod on this node now.
+    pub fn allow(&self, name: &str, node: &Node) -> bool {
+        let is_open = !self.pod.spec.node_name.is_empty() || !node.is_cordoned;
+        is_open && self.allow_despite(name, node, |_| false)
     }
 
-    pub fn allow(&self, name: &str, labels: &Labels, taints: &[Taint]) -> bool {
-        let spec = &self.pod.spec;
+    /// Whether it could once the node is ready and uncordoned.
+    pub fn allow_later(&self, name: &str, node: &Node) -> bool {
+        self.allow_despite(name, node, Taint::is_passing)
+    }
+
+    fn allow_despite(&self, name: &str, node: &Node, is_ignored: fn(&Taint) -> bool) -> bool {
+        let (spec, labels) = (&self.pod.spec, &node.labels);
         if !spec.node_name.is_empty() {
             return spec.node_name == name;
         }
-        let matches = |term: &Term| {
-            term.match_expressions
-                .iter()
-                .all(|wanted| wanted.accepts(labels.get(&wanted.key).map(String::as_str)))
-                && term.match_fields.iter().all(|wanted| wanted.accepts(Some(name)))
-        };
         let is_tolerated = |taint: &Taint| {
             taint.effect == "PreferNoSchedule"
+                || is_ignored(taint)
                 || spec.tolerations.iter().any(|own| own.tolerates(taint))
         };
         spec.node_selector.iter().all(|(key, value)| labels.get(key) == Some(value))
-            && (self.terms.is_empty() || self.terms.iter().any(matches))
-            && taints.iter().all(is_tolerated)
+            && (self.terms.is_empty() || self.terms.iter().any(|term| term.matches(name, labels)))
+            && node.taints.iter().all(is_tolerated)
+    }
+
+    /// Whether the pod's affinity names a group of nodes, such as a pool at zero, that has none of
+    /// `nodes` in it.
+    pub fn name_an_empty_pool(&self, nodes: &BTreeMap<String, Node>) -> bool {
+        let is_empty = |term: &Term| {
+            let matching = nodes.iter().filter(|(name, node)| term.matches(name, &node.labels));
+            let matching: Vec<&Labels> = matching.map(|(_, node)| &node.labels).collect();
+            let has_unused_value = |wanted: &Requirement| {
+                let used: HashSet<_> =
+                    matching.iter().filter_map(|all| all.get(&wanted.key)).collect();
+                wanted.values.iter().any(|value| !used.contains(value))
+            };
+            let lists = term.match_expressions.iter();
+            let mut lists =
+                lists.filter(|wanted| wanted.operator == "In" && wanted.key != HOSTNAME);
+            matching.is_empty() || lists.any(has_unused_value)
+        };
+        self.pod.spec.node_name.is_empty() && self.terms.iter().any(is_empty)
     }
 }

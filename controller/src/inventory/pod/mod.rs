@@ -2,6 +2,7 @@
 
 pub mod affinity;
 pub mod resources;
+pub mod workload;
 
 use std::collections::BTreeMap;
 
@@ -13,6 +14,13 @@ use self::affinity::{Term, Toleration};
 use super::Quantity;
 
 pub type Labels = BTreeMap<String, String>;
+
+/// The scheduling gate behind which pods wait for room.
+pub const GATE: &str = "anteroom.dev/gpu";
+/// The annotation that says why a pod is held.
+pub const HELD_REASON: &str = "anteroom.dev/held";
+/// The annotation that names the node on which a pod is expected to land.
+pub const EXPECTED_NODE: &str = "anteroom.dev/node";
 
 /// For a field that manifests and servers may give as null.
 fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
@@ -37,6 +45,7 @@ pub struct Meta {
     pub generate_name: String,
     pub namespace: String,
     pub uid: String,
+    pub resource_version: String,
     pub labels: Labels,
     pub annotations: Labels,
     pub owner_references: Vec<Owner>,
@@ -45,10 +54,13 @@ pub struct Meta {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Owner {
+    pub api_version: String,
     pub kind: String,
     pub name: String,
+    pub uid: String,
+    controller: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -59,30 +71,41 @@ pub struct Spec {
     pub overhead: BTreeMap<String, Quantity>,
     pub node_name: String,
     pub node_selector: Labels,
-    affinity: Value,
+    pub affinity: Value,
     pub tolerations: Vec<Toleration>,
     pub priority: i32,
     pub priority_class_name: String,
     pub preemption_policy: String,
     pub resource_claims: Vec<ClaimReference>,
+    pub resources: Resources,
+    pub scheduling_gates: Vec<Gate>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Gate {
+    pub name: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Container {
+    pub name: String,
     pub image: String,
     pub command: Vec<String>,
     pub args: Vec<String>,
     pub env: Vec<Variable>,
+    pub env_from: Vec<Value>,
     pub restart_policy: String,
     pub resources: Resources,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Variable {
     pub name: String,
     pub value: String,
+    pub value_from: Option<Value>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -96,6 +119,7 @@ pub struct Resources {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ClaimReference {
+    pub name: String,
     pub resource_claim_name: Option<String>,
     pub resource_claim_template_name: Option<String>,
 }
@@ -109,6 +133,9 @@ pub struct Status {
     conditions: Vec<Value>,
     nominated_node_name: Option<String>,
     container_statuses: Vec<Value>,
+    init_container_statuses: Vec<Value>,
+    /// The claims that were made from the pod's templates.
+    pub resource_claim_statuses: Vec<ClaimReference>,
 }
 
 /// Where a pod's spec keeps its required node affinity.
@@ -125,24 +152,39 @@ impl Pod {
         serde_path_to_error::deserialize(json).map_err(|error| error.to_string())
     }
 
-    pub fn owner_kind(&self) -> Option<&str> {
-        let kind = self.metadata.owner_references.first()?.kind.as_str();
-        let has_hash = self.metadata.labels.contains_key("pod-template-hash");
-        Some(if kind == "ReplicaSet" && has_hash { "Deployment" } else { kind })
+    pub fn containers(&self) -> impl Iterator<Item = &Container> + Clone {
+        self.spec.containers.iter().chain(&self.spec.init_containers)
     }
 
-    /// The name that all pods of a workload share, through its rollouts.
-    pub fn workload(&self) -> &str {
-        let meta = &self.metadata;
-        match meta.owner_references.first() {
-            Some(owner) => {
-                let hash = meta.labels.get("pod-template-hash");
-                hash.and_then(|hash| owner.name.strip_suffix(hash)?.strip_suffix('-'))
-                    .unwrap_or(&owner.name)
-            }
-            None if meta.generate_name.is_empty() => &meta.name,
-            None => &meta.generate_name,
+    /// Whether it waits behind our gate.
+    pub fn is_held(&self) -> bool {
+        self.spec.scheduling_gates.iter().any(|gate| gate.name == GATE)
+    }
+
+    /// Whether it waits behind any gate.
+    pub fn is_gated(&self) -> bool {
+        !self.spec.scheduling_gates.is_empty()
+    }
+
+    /// A gate of someone else's, such as Kueue's.
+    pub fn foreign_gate(&self) -> Option<&str> {
+        self.spec.scheduling_gates.iter().map(|gate| gate.name.as_str()).find(|name| *name != GATE)
+    }
+
+    /// The one node that it can run on, by `nodeName` or by its affinity.
+    pub fn only_node(&self) -> Option<String> {
+        if !self.spec.node_name.is_empty() {
+            return Some(self.spec.node_name.clone());
         }
+        let terms = self.required_terms();
+        let name = terms.first()?.only_node()?;
+        terms.iter().all(|term| term.only_node() == Some(name)).then(|| name.to_owned())
+    }
+
+    /// The node that it is on, must go to, or was sent towards and has not failed to reach.
+    pub fn expected_node(&self) -> Option<String> {
+        let preferred = self.metadata.annotations.get(EXPECTED_NODE);
+        self.only_node().or(preferred.filter(|_| !self.is_unschedulable()).cloned())
     }
 
     /// Whether it must run on one particular node.
@@ -176,7 +218,15 @@ impl Pod {
     /// The scheduler has found no node for it, and is not preempting other pods to free one.
     pub fn is_unschedulable(&self) -> bool {
         self.condition("PodScheduled")["status"] == "False"
+            && self.condition("PodScheduled")["reason"] != "SchedulingGated"
             && self.status.nominated_node_name.is_none()
+    }
+
+    /// When its last container stopped, by its status.
+    pub fn finished_at(&self) -> Option<DateTime<Utc>> {
+        let all = self.status.container_statuses.iter().chain(&self.status.init_container_statuses);
+        let times = all.filter_map(|one| one["state"]["terminated"]["finishedAt"].as_str());
+        times.filter_map(|time| time.parse().ok()).max()
     }
 
     pub fn is_terminating(&self) -> bool {

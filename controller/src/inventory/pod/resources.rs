@@ -1,10 +1,11 @@
 //! Which resources are GPUs, and how many of them a pod asks for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anteroom_config::policy::InventorySettings;
 
 use super::{Container, Pod};
+use crate::inventory::{Inventory, MIB};
 
 pub const NVIDIA_GPU: &str = "nvidia.com/gpu";
 pub const MIG_PREFIX: &str = "nvidia.com/mig-";
@@ -33,54 +34,98 @@ pub fn fraction(resource: &str, settings: &InventorySettings) -> Option<f64> {
     settings.resources.get(resource).copied().or_else(known)
 }
 
+/// The part of each of its GPUs that a pod asks of HAMi.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Share {
+    bytes: f64,
+    /// Fractions of the device's memory and of its cores.
+    memory: f64,
+    cores: f64,
+}
+
+impl Share {
+    /// Its memory on a device of this many bytes, if that can be told.
+    pub fn memory_on(self, device: Option<f64>) -> Option<f64> {
+        let by_fraction = if self.memory > 0.0 { device? * self.memory } else { 0.0 };
+        Some(self.bytes.max(by_fraction))
+    }
+
+    /// Its fraction of such a device.
+    pub fn fraction_of(self, device: Option<f64>) -> f64 {
+        let by_bytes =
+            if self.bytes > 0.0 { device.map_or(1.0, |all| self.bytes / all) } else { 0.0 };
+        by_bytes.max(self.memory).max(self.cores).min(1.0)
+    }
+}
+
 impl Container {
     /// A template may give only the limit, and a mutating webhook may see only the request.
     fn requested(&self, resource: &str) -> f64 {
         let amounts =
-            [&self.resources.limits, &self.resources.requests].map(|all| all.get(resource));
-        amounts.into_iter().flatten().fold(0.0, |most, amount| amount.0.max(most))
+            [&self.resources.requests, &self.resources.limits].map(|all| all.get(resource));
+        let amounts = amounts.into_iter().flatten().map(|amount| amount.0.max(0.0));
+        // Only built-in resources may have a limit above their request.
+        amounts.take(if resource.contains('/') { 2 } else { 1 }).fold(0.0, f64::max)
     }
 
-    fn resource_names(&self) -> impl Iterator<Item = &String> {
-        self.resources.limits.keys().chain(self.resources.requests.keys())
+    /// The names of the extended resources that it asks for.
+    fn extended_resources(&self) -> impl Iterator<Item = &String> {
+        let names = self.resources.limits.keys().chain(self.resources.requests.keys());
+        names.filter(|name| name.contains('/') && self.requested(name) > 0.0)
     }
 
-    pub fn uses_gpu(&self, settings: &InventorySettings) -> bool {
-        let is_gpu =
-            |name: &String| fraction(name, settings).is_some() && self.requested(name) > 0.0;
-        !self.resources.claims.is_empty() || self.resource_names().any(is_gpu)
+    pub fn uses_gpu(&self, inventory: &Inventory) -> bool {
+        !self.resources.claims.is_empty()
+            || self.extended_resources().any(|name| inventory.is_gpu_resource(name))
     }
 }
 
 impl Pod {
     /// The container that serves the model.
-    pub fn gpu_container(&self, settings: &InventorySettings) -> Option<&Container> {
-        let mut all = self.spec.containers.iter().chain(&self.spec.init_containers);
-        all.find(|container| container.uses_gpu(settings))
+    pub fn gpu_container(&self, inventory: &Inventory) -> Option<&Container> {
+        self.containers().find(|container| container.uses_gpu(inventory))
     }
 
-    /// The effective request for each GPU resource: the larger of what runs together, and of
-    /// each init container with the sidecars started before it.
-    pub fn gpu_units(&self, settings: &InventorySettings) -> BTreeMap<String, f64> {
-        let spec = &self.spec;
-        let effective = |name: &String| {
-            let (mut sidecars, mut peak) = (0.0, 0.0);
-            for container in &spec.init_containers {
-                peak = f64::max(peak, sidecars + container.requested(name));
-                if container.restart_policy == "Always" {
-                    sidecars += container.requested(name);
-                }
+    /// The larger of what runs together, and of each init container with the sidecars started
+    /// before it.
+    pub fn effective_request(&self, resource: &str) -> f64 {
+        let (spec, mut sidecars, mut peak) = (&self.spec, 0.0, 0.0);
+        for container in &spec.init_containers {
+            peak = f64::max(peak, sidecars + container.requested(resource));
+            if container.restart_policy == "Always" {
+                sidecars += container.requested(resource);
             }
-            let running: f64 = spec.containers.iter().map(|each| each.requested(name)).sum();
-            let overhead = spec.overhead.get(name).map_or(0.0, |amount| amount.0);
-            (name.clone(), peak.max(sidecars + running) + overhead)
-        };
-        let names =
-            spec.containers.iter().chain(&spec.init_containers).flat_map(Container::resource_names);
-        names
-            .filter(|name| fraction(name, settings).is_some())
-            .map(effective)
-            .filter(|(_, units)| *units > 0.0)
-            .collect()
+        }
+        let running: f64 = spec.containers.iter().map(|each| each.requested(resource)).sum();
+        let [overhead, pod_level] = [&spec.overhead, &spec.resources.requests]
+            .map(|amounts| amounts.get(resource).map_or(0.0, |amount| amount.0.max(0.0)));
+        peak.max(sidecars + running).max(pod_level) + overhead
+    }
+
+    /// The effective request for each extended resource.
+    pub fn extended_requests(&self) -> BTreeMap<String, f64> {
+        let names: BTreeSet<_> =
+            self.containers().flat_map(Container::extended_resources).collect();
+        names.into_iter().map(|name| (name.clone(), self.effective_request(name))).collect()
+    }
+
+    /// The largest HAMi share among its GPU containers; `None` if one of them takes whole GPUs.
+    pub fn share(&self) -> Option<Share> {
+        let users = self.containers().filter(|container| container.requested(NVIDIA_GPU) > 0.0);
+        let mut largest = None::<Share>;
+        for container in users {
+            let amount = |name: &str| container.requested(&format!("{NVIDIA_GPU}{name}"));
+            let (bytes, memory) = (amount("mem") * MIB, amount("mem-percentage") / 100.0);
+            if bytes + memory == 0.0 {
+                return None;
+            }
+            let before = largest.unwrap_or_default();
+            largest = Some(Share {
+                bytes: before.bytes.max(bytes),
+                memory: before.memory.max(memory),
+                cores: before.cores.max(amount("cores") / 100.0),
+            });
+        }
+        largest
     }
 }

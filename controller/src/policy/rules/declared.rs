@@ -3,9 +3,10 @@
 use anteroom_config::policy::Window;
 use chrono::{DateTime, Datelike, Utc};
 
-use super::{EPSILON, Outcome};
+use super::{EPSILON, Outcome, given};
+use crate::inventory::Kind;
 use crate::inventory::pod::Labels;
-use crate::policy::{RuleInput, round_gpus};
+use crate::policy::{RuleInput, Wait, round_gpus};
 
 /// On an update, a label is judged only if it differs from `before`.
 pub fn required_labels(
@@ -51,13 +52,26 @@ pub fn gpus_per_pod(input: &RuleInput) -> Option<Outcome> {
 pub fn priority_class(input: &RuleInput) -> Option<Outcome> {
     let own = input.policy.namespace(input.namespace).allowed_priority_classes.as_ref();
     let allowed = own.or(input.policy.allowed_priority_classes.as_ref())?;
-    let class = &input.pod.spec.priority_class_name;
-    (!class.is_empty() && !allowed.contains(class)).then(|| {
-        Outcome::Violated(format!(
-            "namespace `{}` may not use the priority class `{class}`; use none, or one of: {}",
-            input.namespace,
-            allowed.join(", ")
-        ))
+    let named = &input.pod.spec.priority_class_name;
+    // A template has not been given the cluster's default class yet.
+    let default = input.context.inventory.default_priority_class.as_ref();
+    let is_template = named.is_empty() && input.pod.metadata.uid.is_empty();
+    let class = default.filter(|_| is_template).unwrap_or(named);
+    if allowed.contains(class) || (allowed.is_empty() && class.is_empty()) {
+        return None;
+    }
+    given(input, if is_template { &[Kind::PriorityClass] } else { &[] }, || {
+        let mut choices: Vec<_> =
+            allowed.iter().map(|name| if name.is_empty() { "none" } else { name }).collect();
+        choices.extend(allowed.is_empty().then_some("none"));
+        let asked = match class.as_str() {
+            "" => "run GPU pods with no priority class".to_owned(),
+            class => format!("use the priority class `{class}`"),
+        };
+        let (namespace, choices) = (input.namespace, choices.join(", "));
+        Some(Outcome::Violated(format!(
+            "namespace `{namespace}` may not {asked}; give it one of: {choices}"
+        )))
     })
 }
 
@@ -92,7 +106,11 @@ pub fn batch_window(input: &RuleInput) -> Option<Outcome> {
     let Window { start, end, time_zone, .. } =
         batch.blocked_windows.iter().find(|window| is_within(window, input.context.now))?;
     let [start, end] = [start, end].map(|time| time.format("%H:%M"));
-    Some(Outcome::Violated(format!(
+    let message = format!(
         "pods of class `{class}` may not start from {start} to {end} in {time_zone}; submit it after {end}"
-    )))
+    );
+    Some(Outcome::Full(
+        message,
+        Wait::until(format!("the window from {start} to {end} in {time_zone} to end")),
+    ))
 }
