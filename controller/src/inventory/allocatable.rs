@@ -4,7 +4,7 @@
 use anteroom_config::policy::InventorySettings;
 use serde_json::Value;
 
-use super::pod::Labels;
+use super::node::NodeLabels;
 use super::pod::resources::{MIG_PREFIX, NVIDIA_GPU, Share, fraction, mig_fraction};
 use super::{GIB, MIB, Quantity};
 
@@ -101,7 +101,7 @@ impl Allocatable {
     pub fn read(
         name: &str,
         node: &Value,
-        labels: &Labels,
+        labels: &NodeLabels,
         settings: &InventorySettings,
     ) -> Option<Self> {
         let amounts = &node["status"]["allocatable"];

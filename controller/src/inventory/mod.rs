@@ -203,7 +203,7 @@ impl Inventory {
     }
 
     pub fn gpus(&self) -> f64 {
-        self.nodes.values().filter(|node| !node.is_cordoned).map(Node::gpus).sum()
+        self.nodes.values().filter(|node| !node.is_cordoned).map(|node| node.summary.gpus).sum()
     }
 
     fn update_dra_devices(&mut self, name: &str) {
@@ -212,6 +212,7 @@ impl Inventory {
         let allocatable = &mut self.nodes.entry(name.to_owned()).or_default().allocatable;
         allocatable.remove(DRA);
         allocatable.extend(ResourceSlice::combine(&slices).map(|gpu| (DRA.to_owned(), gpu)));
+        self.nodes.get_mut(name).into_iter().for_each(Node::summarize);
         self.slices.retain(|_, slices| !slices.is_empty());
     }
 }

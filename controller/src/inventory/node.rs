@@ -10,7 +10,6 @@ use serde_json::Value;
 use super::allocatable::PRODUCT_LABELS;
 use super::engine::memory_use;
 use super::load::Load;
-use super::pod::Labels;
 use super::pod::affinity::Taint;
 use super::{Allocatable, GpuPod};
 
@@ -25,15 +24,19 @@ pub const TENANT_LABEL: &str = "anteroom.dev/tenant";
 /// Stands for all of a node's DRA devices where a resource name is expected.
 pub const DRA: &str = "dra";
 
+/// Hashed, since a review may look a label up on every node.
+pub type NodeLabels = foldhash::HashMap<String, String>;
+
 #[derive(Clone, Debug, Default)]
 pub struct Node {
     /// False for a name that pods are bound to but no Node has.
     pub exists: bool,
-    pub labels: Labels,
+    pub labels: NodeLabels,
     pub taints: Vec<Taint>,
     pub is_cordoned: bool,
     pub product: String,
     pub allocatable: BTreeMap<String, Allocatable>,
+    pub summary: Summary,
     /// The CPU and memory that it offers.
     pub capacity: Load,
     pub pods: Vec<Arc<GpuPod>>,
@@ -46,6 +49,16 @@ pub struct Node {
     pub is_reset: bool,
     /// The namespace of a pod that was bound here and is not yet reflected in `last_tenant`.
     pub unrecorded_namespace: Option<String>,
+}
+
+/// What a node's GPUs are in all. It lets a review pass over most nodes without a look-up.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Summary {
+    /// Physical GPUs.
+    pub gpus: f64,
+    pub has_time_slicing: bool,
+    pub has_unknown_memory: bool,
+    pub is_a100: bool,
 }
 
 /// A pod on a shared device.
@@ -69,7 +82,7 @@ pub struct Device<'a> {
 impl Node {
     /// Updates the fields that come from the Node object. Pods, DRA devices and readings are kept.
     pub fn update(&mut self, json: &Value, settings: &InventorySettings) {
-        self.labels = Labels::deserialize(&json["metadata"]["labels"]).unwrap_or_default();
+        self.labels = NodeLabels::deserialize(&json["metadata"]["labels"]).unwrap_or_default();
         let configured = settings.product_label.as_deref().into_iter();
         let mut products = configured.chain(PRODUCT_LABELS);
         self.product =
@@ -90,15 +103,22 @@ impl Node {
         self.taints = Vec::deserialize(&json["spec"]["taints"]).unwrap_or_default();
         self.is_cordoned = json["spec"]["unschedulable"] == true;
         self.exists = true;
+        self.summarize();
     }
 
-    /// Physical GPUs. DRA and the device plugin may offer the same ones, so the larger count holds.
-    pub fn gpus(&self) -> f64 {
+    /// Call it after each change of `allocatable`.
+    pub(super) fn summarize(&mut self) {
         let sum = |dra: bool| {
             let all = self.allocatable.iter().filter(|(name, _)| (*name == DRA) == dra);
             all.map(|(_, gpu)| gpu.units * gpu.fraction).sum::<f64>()
         };
-        sum(true).max(sum(false))
+        self.summary = Summary {
+            // DRA and the device plugin may offer the same GPUs, so the larger count holds.
+            gpus: sum(true).max(sum(false)),
+            has_time_slicing: self.allocatable.values().any(Allocatable::is_time_sliced),
+            has_unknown_memory: self.allocatable.values().any(|gpu| gpu.device_memory.is_none()),
+            is_a100: self.product.to_ascii_lowercase().contains("a100"),
+        };
     }
 
     pub fn free_units(&self, resource: &str) -> f64 {

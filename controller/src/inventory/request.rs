@@ -55,21 +55,24 @@ impl Inventory {
         units: &BTreeMap<String, f64>,
     ) -> Vec<(&'a str, &'a Node)> {
         let constraints = Constraints::of(pod);
-        self.nodes_within(pod, &constraints, units).collect()
+        self.nodes_within(pod, &constraints, units, |_| true).collect()
     }
 
-    fn nodes_within<'a>(
+    /// The candidates that pass `test`, which is tried first and so should be quick.
+    pub fn nodes_within<'a>(
         &'a self,
         pod: &Pod,
         constraints: &Constraints,
         units: &BTreeMap<String, f64>,
+        test: impl Fn(&Node) -> bool + Clone,
     ) -> impl Iterator<Item = (&'a str, &'a Node)> + Clone {
         let nodes = match pod.only_node() {
             Some(name) => self.nodes.range(name.clone()..=name),
             None => self.nodes.range::<String, _>(..),
         };
-        let suitable =
-            nodes.filter(|(name, node)| node.offers(units) && constraints.allow(name, node));
+        let suitable = nodes.filter(move |(name, node)| {
+            test(node) && node.offers(units) && constraints.allow(name, node)
+        });
         suitable.map(|(name, node)| (name.as_str(), node))
     }
 
@@ -168,7 +171,7 @@ impl Inventory {
     /// The physical GPUs that a pod holds, not counting named claims.
     pub fn own_gpus(&self, pod: &Pod, request: &GpuRequest) -> f64 {
         let (constraints, units) = (Constraints::of(pod), &request.units);
-        let nodes = self.nodes_within(pod, &constraints, units).map(|(_, node)| node);
+        let nodes = self.nodes_within(pod, &constraints, units, |_| true).map(|(_, node)| node);
         // With no node yet, the pod's selector shows how the nodes that it asks for are shared.
         let selected = nodes.clone().next().is_none().then(|| {
             let json = json!({"metadata": {"labels": pod.spec.node_selector}, "status": {"allocatable": units}});

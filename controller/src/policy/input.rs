@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use super::vram::VramEstimate;
 use super::{Place, PolicyContext, Reservation};
 use crate::inventory::load::Load;
+use crate::inventory::pod::affinity::Constraints;
 use crate::inventory::pod::workload::Membership;
 use crate::inventory::workloads::Workload;
 use crate::inventory::{EngineArgs, GpuRequest, Node, Pod};
@@ -26,6 +27,7 @@ pub struct RuleInput<'a> {
     pub membership: Option<Membership>,
     /// The CPU and memory that it asks for.
     pub load: Load,
+    constraints: Constraints<'a>,
     own_gpus: OnceCell<f64>,
     reservations: OnceCell<Vec<&'a Reservation>>,
     reservations_by_node: OnceCell<HashMap<&'a str, Vec<(&'a Reservation, &'a Place)>>>,
@@ -55,6 +57,7 @@ impl<'a> RuleInput<'a> {
             model,
             membership: pod.membership(),
             load: Load::of(pod),
+            constraints: Constraints::of(pod),
             own_gpus: OnceCell::new(),
             reservations: OnceCell::new(),
             reservations_by_node: OnceCell::new(),
@@ -80,6 +83,15 @@ impl<'a> RuleInput<'a> {
     pub fn candidates(&self) -> &[(&'a str, &'a Node)] {
         self.candidates
             .get_or_init(|| self.context.inventory.candidates(self.pod, &self.request.units))
+    }
+
+    /// The candidates that pass `test`, found one by one. A search that ends early is much quicker
+    /// with this than with [`Self::candidates`].
+    pub fn candidates_with(
+        &self,
+        test: impl Fn(&Node) -> bool + Clone,
+    ) -> impl Iterator<Item = (&'a str, &'a Node)> + Clone {
+        self.context.inventory.nodes_within(self.pod, &self.constraints, &self.request.units, test)
     }
 
     fn own_gpus(&self) -> f64 {

@@ -67,7 +67,8 @@ impl<'a> NodeRules<'a> {
             self.isolation.iter().any(|one| isolation::claimant(one, name, node).is_none())
         };
         let mut found = nodes.filter(|&(rank, (name, node))| {
-            rank == (self.is_shared(node), is_clean(name, node))
+            rank.0 == self.is_shared(node)
+                && rank.1 == is_clean(name, node)
                 && input.has_space(name, node)
                 && self.allow(name, node)
         });
@@ -78,11 +79,16 @@ impl<'a> NodeRules<'a> {
     /// labelled so yet.
     fn exclude(&self, input: &RuleInput, pod: &mut Value) {
         if !self.headroom.is_empty() {
-            let (shared, exclusive): (Vec<_>, Vec<_>) =
+            let (shared, exclusive): (Vec<_>, Vec<(&str, &Node)>) =
                 input.candidates().iter().partition(|(_, node)| self.is_shared(node));
             // With no exclusive node to go to, it is refused by the rule itself.
             if exclusive.iter().any(|(name, node)| self.allow(name, node)) {
-                steer::exclude(pod, shared, &exclusive, SHARING_LABELS);
+                steer::exclude(
+                    pod,
+                    shared,
+                    exclusive.iter().map(|(_, node)| *node),
+                    SHARING_LABELS,
+                );
             }
         }
         for input in &self.isolation {

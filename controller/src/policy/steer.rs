@@ -68,15 +68,14 @@ pub fn avoid<'a>(pod: &mut Value, nodes: impl Iterator<Item = &'a str>) {
 pub fn exclude<'a>(
     pod: &mut Value,
     mut bad: Vec<(&str, &Node)>,
-    good: &[(&str, &Node)],
+    good: impl Iterator<Item = &'a Node> + Clone,
     keys: impl IntoIterator<Item = &'a str>,
 ) {
     for key in keys {
         let mut values: BTreeSet<&String> =
             bad.iter().filter_map(|(_, node)| node.labels.get(key)).collect();
         if !values.is_empty() {
-            let kept: HashSet<_> =
-                good.iter().filter_map(|(_, node)| node.labels.get(key)).collect();
+            let kept: HashSet<_> = good.clone().filter_map(|node| node.labels.get(key)).collect();
             values.retain(|value| !kept.contains(value));
         }
         if !values.is_empty() {
@@ -96,9 +95,9 @@ pub fn exclude<'a>(
 /// Keeps a model off the GPUs that are certain to be too small, if it has anywhere else to go.
 pub fn by_memory(input: &RuleInput, pod: &mut Value) -> Option<String> {
     let estimate = fit::estimate(input).filter(|_| input.is_steerable())?;
-    let (good, mut bad): (Vec<_>, Vec<_>) =
-        input.candidates().iter().partition(|(_, node)| fit::may_fit(input, node));
-    if bad.is_empty() || (good.is_empty() && !fit::has_other_places(input)) {
+    let mut bad: Vec<_> = input.candidates_with(|node| !fit::may_fit(input, node)).collect();
+    let good = input.candidates_with(|node| fit::may_fit(input, node));
+    if bad.is_empty() || (good.clone().next().is_none() && !fit::has_other_places(input)) {
         return None;
     }
     let too_small = (estimate.min_device_memory() / MIB).ceil() - 1.0;
@@ -116,7 +115,12 @@ pub fn by_memory(input: &RuleInput, pod: &mut Value) -> Option<String> {
     }
     let settings = &input.context.inventory.settings;
     let configured = [&settings.memory_label, &settings.product_label].into_iter().flatten();
-    exclude(pod, bad, &good, configured.map(String::as_str).chain(SIZE_LABELS));
+    exclude(
+        pod,
+        bad,
+        good.map(|(_, node)| node),
+        configured.map(String::as_str).chain(SIZE_LABELS),
+    );
     Some("kept off GPUs that are too small".to_owned())
 }
 

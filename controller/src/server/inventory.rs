@@ -26,7 +26,7 @@ fn node(name: &str, node: &Node, isolating: Option<&Policy>) -> Value {
         })
     });
     json!({
-        "name": name, "product": node.product, "gpus": node.gpus(), "lastTenant": node.last_tenant,
+        "name": name, "product": node.product, "gpus": node.summary.gpus, "lastTenant": node.last_tenant,
         "tenant": isolating.and_then(|policy| isolation::tenant_of_node(policy, node)),
         "breached": isolating.is_some_and(|policy| isolation::is_breached(policy, node)),
         "resources": resources.collect::<Value>(),

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 
-use super::{Labels, Pod};
-use crate::inventory::node::{HOSTNAME, Node, TENANT_LABEL};
+use super::Pod;
+use crate::inventory::node::{HOSTNAME, Node, NodeLabels, TENANT_LABEL};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -69,7 +69,7 @@ impl Term {
         named.values.first().map(String::as_str)
     }
 
-    fn matches(&self, name: &str, labels: &Labels) -> bool {
+    fn matches(&self, name: &str, labels: &NodeLabels) -> bool {
         let has =
             |wanted: &Requirement| wanted.accepts(labels.get(&wanted.key).map(String::as_str));
         self.match_fields.iter().all(|wanted| wanted.accepts(Some(name)))
@@ -142,7 +142,7 @@ impl<'a> Constraints<'a> {
     pub fn name_an_empty_pool(&self, nodes: &BTreeMap<String, Node>) -> bool {
         let is_empty = |term: &Term| {
             let matching = nodes.iter().filter(|(name, node)| term.matches(name, &node.labels));
-            let matching: Vec<&Labels> = matching.map(|(_, node)| &node.labels).collect();
+            let matching: Vec<&NodeLabels> = matching.map(|(_, node)| &node.labels).collect();
             let has_unused_value = |wanted: &Requirement| {
                 let used: HashSet<_> =
                     matching.iter().filter_map(|all| all.get(&wanted.key)).collect();

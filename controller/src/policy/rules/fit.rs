@@ -14,8 +14,7 @@ use crate::policy::vram::{DeviceMemory, VramEstimate};
 /// The smallest device that the pod would be given on this node, if that is known. With no node,
 /// the most that its own spec lets it have.
 fn device(input: &RuleInput, node: Option<&Node>) -> Option<DeviceMemory> {
-    let is_a100 =
-        node.is_none_or(|node| ["A100", "a100"].iter().any(|name| node.product.contains(name)));
+    let is_a100 = node.is_none_or(|node| node.summary.is_a100);
     let each = input.request.units.iter().filter_map(|(resource, units)| {
         let gpu = node.and_then(|node| node.allocatable.get(resource));
         let whole = gpu.and_then(|gpu| gpu.device_memory);
@@ -75,38 +74,29 @@ pub fn vram_fit(input: &RuleInput) -> Option<Outcome> {
     if let Some(cap) = device(input, None).filter(|cap| !estimate.may_fit(*cap)) {
         return Some(too_large(input, estimate, cap));
     }
-    let (mut largest, mut unlabelled) = (None::<DeviceMemory>, None);
-    let mut fits_one = false;
-    for (name, node) in input.candidates() {
-        match device(input, Some(node)) {
-            Some(one) => {
-                fits_one |= estimate.may_fit(one);
-                largest = largest.filter(|most| most.usable >= one.usable).or(Some(one));
-            }
-            None => unlabelled = Some(name),
-        }
-    }
-    match (largest, unlabelled) {
-        (_, Some(name)) => unknown(&format!(
+    let is_unlabelled =
+        |node: &Node| node.summary.has_unknown_memory && device(input, Some(node)).is_none();
+    if let Some((name, _)) = input.candidates_with(is_unlabelled).next() {
+        return unknown(&format!(
             "no label gives the GPU memory of node `{name}`; set `inventory.memoryLabel`"
+        ));
+    }
+    let devices = input.candidates_with(|_| true).filter_map(|(_, node)| device(input, Some(node)));
+    let likely = estimate.likely_to_start().unwrap_or(0.0);
+    if devices.clone().any(|one| estimate.may_fit(one) && likely <= one.total) {
+        return unknown(estimate.omitted?);
+    }
+    match devices.clone().max_by(|a, b| a.usable.total_cmp(&b.usable)) {
+        None => unknown("there is no node that it could land on now, so it waits for another"),
+        Some(largest) if devices.clone().any(|one| estimate.may_fit(one)) => unknown(&format!(
+            "it is not certain to fit: with the usual overhead it takes a device of {:.2} GiB, and the largest has {:.2}",
+            likely / GIB,
+            largest.total / GIB,
         )),
-        (None, None) => {
-            unknown("there is no node that it could land on now, so it waits for another")
-        }
-        _ if !fits_one && has_other_places(input) => {
+        _ if has_other_places(input) => {
             unknown("it fits no node that it could land on now, and waits for another")
         }
-        (Some(largest), None) if !fits_one => Some(too_large(input, estimate, largest)),
-        (Some(largest), None) => {
-            match estimate.likely_to_start().filter(|likely| *likely > largest.total) {
-                Some(likely) => unknown(&format!(
-                    "it is not certain to fit: with the usual overhead it takes a device of {:.2} GiB, and the largest has {:.2}",
-                    likely / GIB,
-                    largest.total / GIB,
-                )),
-                None => unknown(estimate.omitted?),
-            }
-        }
+        Some(largest) => Some(too_large(input, estimate, largest)),
     }
 }
 

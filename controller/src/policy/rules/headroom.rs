@@ -31,7 +31,7 @@ pub fn shared_resource<'a>(
     input: &'a RuleInput,
     node: &'a Node,
 ) -> Option<(&'a String, &'a Allocatable)> {
-    let mut asked = input.request.units.keys();
+    let mut asked = input.request.units.keys().filter(|_| node.summary.has_time_slicing);
     asked.find_map(|name| {
         Some((name, node.allocatable.get(name).filter(|gpu| gpu.is_time_sliced())?))
     })
@@ -40,7 +40,7 @@ pub fn shared_resource<'a>(
 /// Whether the rule is on and the pod could land on a time-sliced GPU.
 pub fn applies(input: &RuleInput) -> bool {
     is_on(input)
-        && input.candidates().iter().any(|(_, node)| shared_resource(input, node).is_some())
+        && input.candidates_with(|node| shared_resource(input, node).is_some()).next().is_some()
 }
 
 /// A pod is sent to one particular shared node, so that node must also have space for it.
@@ -114,7 +114,7 @@ pub fn judge(input: &RuleInput) -> Option<Outcome> {
         return None;
     }
     given(input, &[Kind::Pod, Kind::Node], || {
-        let nodes = input.candidates().iter().filter(|(_, node)| fit::may_fit(input, node));
+        let nodes = input.candidates_with(|node| fit::may_fit(input, node));
         if nodes.clone().next().is_none()
             || nodes.clone().any(|(name, node)| qualifies(input, name, node))
         {

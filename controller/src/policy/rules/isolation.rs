@@ -56,9 +56,9 @@ pub fn judge(input: &RuleInput) -> Option<Outcome> {
     }
     given(input, &[Kind::Pod, Kind::Node], || {
         let needs_headroom = input.is_enforced(headroom::NAME) && headroom::applies(input);
-        let mut nodes = input.candidates().iter().filter(|(name, node)| {
-            fit::may_fit(input, node) && (!needs_headroom || headroom::qualifies(input, name, node))
-        });
+        let mut nodes = input
+            .candidates_with(|node| fit::may_fit(input, node))
+            .filter(|(name, node)| !needs_headroom || headroom::qualifies(input, name, node));
         if nodes.clone().next().is_none() || nodes.any(|(name, node)| qualifies(input, name, node))
         {
             return None;
