@@ -1,21 +1,22 @@
 # nginx, HAProxy and the like install into sbin.
 export PATH := $(PATH):/usr/sbin
 JS := .rigs/js/node_modules/.bin
+POSTGRES := pg_ctlcluster=postgresql
 RELEASE = anteroom-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(shell rustc --print host-tuple)
 
-.PHONY: demo test e2e lint audit fuzz soak release image dist bench bench-engine bench-peers bench-priority bench-replicas bench-webhook goodput \
-	matrix autoscaling generate build-tools
+.PHONY: demo test e2e lint audit fuzz soak release image dist bench bench-engine bench-peers bench-priority bench-replicas bench-store \
+	bench-webhook goodput matrix autoscaling generate build-tools
 
 demo: build-tools
 	cargo run --locked -- demo
 
 # Most tests wait on other processes, so more run at once than there are cores.
 test: build-tools
-	@scripts/need curl redis-server
+	@scripts/need curl redis-server $(POSTGRES)
 	cargo test --locked --workspace -- --test-threads 6
 
 e2e: build-tools
-	@scripts/need python3=python3-venv npm redis-cli=redis-tools chromium chromedriver=chromium-driver
+	@scripts/need $(POSTGRES) python3=python3-venv npm redis-cli=redis-tools chromium chromedriver=chromium-driver
 	@scripts/rig python js-clients llama model valkey kubernetes helm prometheus
 	.rigs/prometheus/bin/promtool test rules deploy/alerts.test.yaml
 	cargo test --locked --workspace --test it -- --ignored --test-threads 1
@@ -89,6 +90,10 @@ bench-priority: build-tools
 bench-replicas: build-tools
 	@scripts/need redis-server
 	cargo bench --locked --package anteroom --bench bench -- redis replicas
+
+bench-store: build-tools
+	@scripts/need $(POSTGRES)
+	cargo bench --locked --package anteroom --bench bench -- store-cpu reports delays churn batch kills
 
 bench-webhook: build-tools
 	@scripts/rig kubernetes helm

@@ -35,6 +35,33 @@ tests:
           - exp_labels: {severity: warning, pool: p, class: late}
             exp_annotations: {summary: 25% of late requests to p are refused for lack of capacity}
 
+  - name: budgets before they are used up, and the store and batches once their trouble lasts
+    interval: 1m
+    input_series:
+      - {series: 'anteroom_budget_used_ratio{tenant="a",key="ci",period="day",unit="cost"}', values: 0.5+0x10 0.9+0x30}
+      - {series: 'anteroom_budget_used_ratio{tenant="a",period="month",unit="tokens"}', values: 0.7+0x40}
+      - {series: 'anteroom_store_up{instance="a"}', values: 1 0 1+0x10 0+0x30}
+      - {series: anteroom_batches_late, values: 2+0x40}
+    alert_rule_test:
+      - {eval_time: 7m, alertname: AnteroomBudgetRunningOut}
+      - {eval_time: 7m, alertname: AnteroomStoreDown}
+      - {eval_time: 7m, alertname: AnteroomBatchLate}
+      - eval_time: 35m
+        alertname: AnteroomBudgetRunningOut
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: a, key: ci, period: day, unit: cost}
+            exp_annotations: {summary: a/ci has used 90% of its cost for the day}
+      - eval_time: 35m
+        alertname: AnteroomStoreDown
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "Gateways that cannot use the store: 1"}
+      - eval_time: 35m
+        alertname: AnteroomBatchLate
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "Batches that would miss their window: 2"}
+
   - name: a gateway's own troubles, once they last
     interval: 1m
     input_series:

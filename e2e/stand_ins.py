@@ -55,7 +55,10 @@ class Tgi(Engine):
             events[-1].update(generated_text="a b", details=last)
             self.stream(events)
         else:
-            answer = {"generated_text": "a b", "details": {**details, "prefill": [], "tokens": tokens}}
+            answer = {
+                "generated_text": "a b",
+                "details": {**details, "prefill": [], "tokens": tokens},
+            }
             self.reply([answer], x_prompt_tokens=5, x_generated_tokens=2)
 
 

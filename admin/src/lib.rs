@@ -10,7 +10,7 @@ use anteroom_config::Digest;
 use axum::Router;
 use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode, header};
-use axum::middleware::{Next, from_fn};
+use axum::middleware::{Next, from_fn, map_request};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get};
 
@@ -45,6 +45,17 @@ impl Guard {
             None if self.is_loopback => None,
             None => Some(format!("Off loopback this needs a token. Set {}.\n", self.setting)),
         }
+    }
+
+    /// Guards routes that need the token on loopback too, since any local program or web page could call them.
+    pub fn always<S: Clone + Send + Sync + 'static>(self, routes: Router<S>) -> Router<S> {
+        routes.route_layer(map_request(move |request: Request| {
+            let rejection = match (self.token)() {
+                Some(_) => self.rejection(request.headers()),
+                None => Some(format!("This always needs a token. Set {}.\n", self.setting)),
+            };
+            async { rejection.map_or(Ok(request), |message| Err(unauthorized(message))) }
+        }))
     }
 
     /// Guards the routes of `data` and, off loopback, `metrics`. Adds the dashboard and `/healthz`.

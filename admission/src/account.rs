@@ -90,6 +90,12 @@ pub struct Key {
     pub mean_output: MeanOutput,
 }
 
+impl Key {
+    pub fn new(tenant: TenantId) -> Self {
+        Self { tenant, account: Account::default(), mean_output: MeanOutput::default() }
+    }
+}
+
 #[derive(Default)]
 pub struct Tenant {
     pub name: String,
@@ -168,6 +174,8 @@ impl Quota {
 pub struct Accounts {
     pub keys: Registry<Key>,
     pub tenants: Registry<Tenant>,
+    /// The keys that are not in the configuration, by their names in `keys`.
+    pub added: foldhash::HashMap<String, KeyId>,
 }
 
 impl Accounts {

@@ -61,9 +61,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         .map(|(name, class)| {
             let (key, digest) = crate::key::generate();
             let limits = (name == "you").then(|| json!({"requests_per_minute": 20, "tokens_per_minute": 20_000}));
-            (key, json!({"name": name, "class": class, "limits": limits, "keys": [{"name": "demo", "sha256": digest}]}))
+            let budgets = json!([{"period": "day", "tokens": if name == "you" { 50_000 } else { 500_000_000 }}]);
+            (key, json!({"name": name, "class": class, "limits": limits, "budgets": budgets, "keys": [{"name": "demo", "sha256": digest}]}))
         })
         .unzip();
+    let folder = tempfile::tempdir()?;
+    let scratch = Some(folder.path().to_owned());
     let document = json!({
         "listen": SocketAddr::from(([127, 0, 0, 1], args.port)),
         "admin": {"listen": SocketAddr::from(([127, 0, 0, 1], args.admin_port))},
@@ -75,6 +78,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             {"name": "batch", "queue_timeout": "20s", "min_share": 0.05, "best_effort": true},
         ],
         "pools": [{"name": MODEL, "backends": backends, "objectives": {"ttft": "3s", "inter_token": "50ms"}}],
+        "store": {"path": folder.path().join("demo.db")},
+        "models": [{"name": MODEL, "price": {"input": 0.20, "cached_input": 0.02, "output": 0.60}}],
         "tenants": tenants,
     });
     let config = anteroom_config::parse(&document.to_string(), Path::new("demo"), &Host)?;
@@ -83,10 +88,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         handle.spawn(async move {
             let played =
                 tokio::time::timeout(args.duration.0, play(addresses, keys, profile)).await;
+            drop(folder);
             std::process::exit(played.map_or(0, |result| result.is_err().into()));
         });
     };
-    let served = anteroom_gateway::serve(Launch { config, path: None, upgrade: false }, on_ready);
+    let served =
+        anteroom_gateway::serve(Launch { config, path: None, upgrade: false, scratch }, on_ready);
     served.map_err(|error| {
         error.context("the demo cannot start; --port and --admin-port choose other ports")
     })
@@ -99,7 +106,7 @@ async fn play(addresses: Addresses, keys: Vec<String>, profile: Profile) -> anyh
         "Anteroom stands in front of {ENGINES} simulated engines. Each minute, from second 10 to 40, a batch\n\
          tenant floods them with three times their capacity. From second 25 to 35 interactive traffic\n\
          surges, and batch requests are paused to make room. Ctrl-C stops it.\n\n\
-         Dashboard  {admin}/\nYour key   {key}\n\n\
+         Dashboard  {admin}/\nYour key   {key}\nUsage      anteroom usage --url {admin}\n\n\
          curl -N {url}/v1/chat/completions -H 'Authorization: Bearer {key}' \\\n  \
          -d '{{\"model\": \"{MODEL}\", \"stream\": true, \"messages\": [{{\"role\": \"user\", \"content\": \"Hello\"}}]}}'\n"
     ))?;

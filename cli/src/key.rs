@@ -9,9 +9,8 @@ pub struct Args {
     name: String,
 }
 
-/// 192 bits from the system's generator: too many to guess, so a plain hash is safe to store.
 pub fn generate() -> (String, Digest) {
-    let key = format!("sk-ar-{}", hex::encode(rand::random::<[u8; 24]>()));
+    let key = anteroom_config::new_key(rand::random());
     let digest = Digest::of(key.as_bytes());
     (key, digest)
 }

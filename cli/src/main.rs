@@ -1,9 +1,11 @@
 //! The `anteroom` command: argument parsing and wiring.
 
+mod admin;
 mod check;
 mod controller;
 mod demo;
 mod key;
+mod keys;
 mod load;
 mod log;
 mod mock;
@@ -11,6 +13,7 @@ mod replay;
 mod review;
 mod serve;
 mod simulate;
+mod usage;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -35,6 +38,8 @@ enum Command {
     Demo(demo::Args),
     Check(check::Args),
     Key(key::Args),
+    Keys(keys::Args),
+    Usage(usage::Args),
     Mock(mock::Args),
     Load(load::Args),
     Simulate(simulate::Args),
@@ -62,6 +67,8 @@ fn main() -> ExitCode {
         Command::Demo(args) => demo::run(args),
         Command::Check(args) => check::run(&args),
         Command::Key(args) => key::run(&args),
+        Command::Keys(args) => keys::run(&args),
+        Command::Usage(args) => usage::run(&args),
         Command::Mock(args) => mock::run(args),
         Command::Load(args) => load::run(&args),
         Command::Simulate(args) => simulate::run(&args),

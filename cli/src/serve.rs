@@ -48,7 +48,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         None => from_flags(&args)?,
     };
     crate::log::start(tracing::Level::INFO);
-    anteroom_gateway::serve(Launch { config, path: args.config, upgrade: args.upgrade }, |_| {})
+    anteroom_gateway::serve(
+        Launch { config, path: args.config, upgrade: args.upgrade, scratch: None },
+        |_| {},
+    )
 }
 
 fn from_flags(args: &Args) -> anyhow::Result<Config> {

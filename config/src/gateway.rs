@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ByteSize, Model, Objectives, Pool, Problem, Redis, Secret, Span, Tenant};
+use crate::{ByteSize, Jwt, Model, Objectives, Pool, Problem, Redis, Secret, Span, Store, Tenant};
 
 /// An Anteroom gateway.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -45,6 +45,10 @@ pub struct Config {
     pub upgrade_socket: Option<PathBuf>,
     /// Shares limits, caps and pacing with other gateways. Needs a restart.
     pub redis: Option<Redis>,
+    /// Keeps usage, issued keys and batch jobs. Budgets need it.
+    pub store: Option<Store>,
+    /// Accepts an identity provider's tokens in place of keys.
+    pub jwt: Option<Jwt>,
     /// Priority classes, highest first; `interactive`, `standard` and `batch` if omitted.
     #[serde(default = "default_classes")]
     pub classes: Vec<Class>,

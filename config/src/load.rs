@@ -144,6 +144,14 @@ impl Reader<'_> {
             redis.password.iter_mut().for_each(|password| self.secret("redis.password", password));
             redis.ca_file.iter_mut().for_each(|path| _ = self.file("redis.ca_file", path));
         }
+        if let Some(store) = &mut config.store {
+            // Not one of `files`: a write to it is no reason to reload.
+            store.path.iter_mut().for_each(|path| *path = self.folder.join(&path));
+            store.url.iter_mut().for_each(|url| self.secret("store.url", url));
+        }
+        if let Some(path) = config.jwt.as_mut().and_then(|jwt| jwt.ca_file.as_mut()) {
+            self.file("jwt.ca_file", path);
+        }
         for (p, pool) in config.pools.iter_mut().enumerate() {
             if let Some(key) = &mut pool.api_key {
                 self.secret(&format!("pools[{p}].api_key"), key);

@@ -57,8 +57,10 @@ fn rows(root: &Value, object: &Value, defaults: &Value, prefix: &str, table: &mu
             "| `{path}` | {default} | {meaning}{} |\n",
             if is_secret { " A [secret](#secrets)." } else { "" }
         );
-        // A key's limits are those of a tenant.
-        if !is_secret && !path.ends_with("keys[].limits") {
+        // Limits and budgets are listed once, for tenants.
+        let is_repeat = ["limits", "budgets"].contains(&name.as_str())
+            && ["tenants[].keys[].", "jwt."].contains(&prefix);
+        if !is_secret && !is_repeat {
             rows(root, inner, &field["default"], &format!("{path}."), table);
         }
     }

@@ -37,6 +37,14 @@ impl fmt::Display for Digest {
     }
 }
 
+/// Begins every key that Anteroom makes.
+pub const KEY_PREFIX: &str = "sk-ar-";
+
+/// An API key, from 192 random bits: too many to guess, so a plain hash is safe to store.
+pub fn new_key(random: [u8; 24]) -> String {
+    format!("{KEY_PREFIX}{}", hex::encode(random))
+}
+
 /// A secret kept outside the configuration file.
 #[derive(Clone, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "`{env: NAME}` or `{file: PATH}`")]

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use crate::Digest;
+use crate::{Budget, Digest};
 
 /// The name of the tenant, and of its key, under which requests with no key run.
 pub const ANONYMOUS: &str = "anonymous";
@@ -21,8 +21,11 @@ pub struct Tenant {
     /// The class of its keys; `standard` if omitted, or the middle class if none has that name.
     pub class: Option<String>,
     /// Limits on all its keys together.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
     pub limits: Limits,
+    /// Budgets for all its keys together.
+    #[serde(default)]
+    pub budgets: Vec<Budget>,
     /// The only models that its keys may use; all if omitted.
     pub models: Option<Vec<String>>,
     /// Its API keys.
@@ -37,6 +40,7 @@ impl Tenant {
             weight: default_weight(),
             class: None,
             limits: Limits::default(),
+            budgets: Vec::new(),
             models: None,
             keys: Vec::new(),
         }
@@ -62,8 +66,11 @@ pub struct Key {
     /// Its class, in place of the tenant's.
     pub class: Option<String>,
     /// Limits on this key; the tenant's apply too.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
     pub limits: Limits,
+    /// Budgets for this key; the tenant's apply too.
+    #[serde(default)]
+    pub budgets: Vec<Budget>,
     /// The only models it may use, within its tenant's; all if omitted.
     pub models: Option<Vec<String>>,
     /// The pool for requests that name no model.
@@ -78,7 +85,7 @@ impl Key {
 }
 
 /// An absent limit is no limit; 0 allows nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a mapping such as `{requests_per_minute: 600}`")]
 pub struct Limits {
     /// How fast the request bucket refills.
@@ -91,4 +98,10 @@ pub struct Limits {
     pub burst_tokens: Option<u64>,
     /// The most requests running at once. Further ones wait in the queue.
     pub max_concurrency: Option<u32>,
+}
+
+impl Limits {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }

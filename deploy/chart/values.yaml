@@ -27,7 +27,7 @@ gateway:
   # New requests are still served for the delay, and running ones may go on for the timeout.
   drainDelaySeconds: 5
   drainTimeoutSeconds: 600
-  # The gateway's configuration file. The chart sets `listen`, `admin`, `drain_*` and `redis`.
+  # The gateway's configuration file. The chart sets `listen`, `admin`, `drain_*`, `redis` and `store`.
   config:
     pools:
       - name: default
@@ -49,6 +49,22 @@ redis:
   url: ""
   # A Secret with its password under `password`.
   passwordSecret: ""
+
+# Usage, budgets, issued keys and the Batch API need one of these.
+store:
+  # For any number of gateways: a Secret with a postgres:// URL under `url`.
+  urlSecret: ""
+  # For one gateway: SQLite on a volume, which must not be NFS. The gateway is then stopped before its
+  # successor starts, and `helm uninstall` leaves the claim.
+  volume:
+    enabled: false
+    size: 50Gi
+    # The cluster's default if empty.
+    storageClassName: ""
+    # A claim of your own, in place of a new one.
+    existingClaim: ""
+    # The group that may write to it. On OpenShift, which assigns one, set this to null.
+    fsGroup: 65532
 
 controller:
   enabled: true

@@ -2,8 +2,8 @@
 //!
 //! Each folder uses only those after it:
 //!
-//! - `server`: the process, its listeners, TLS, reloads, draining and the admin port.
-//! - `frontend`: HTTP routes and authentication.
+//! - `server`: the process, its listeners, TLS, reloads, draining, the admin port and the store's background work.
+//! - `frontend`: HTTP routes, authentication and the batch runner.
 //! - `lifecycle`: one request, from its headers to its outcome.
 //! - `upstream`: backends, with their discovery, health and connections.
 //! - `scheduler`: admission in real time, with the limits that gateways share in Redis.

@@ -1,5 +1,6 @@
 //! The state machine. Each file adds one part of its behaviour.
 
+mod added;
 mod arrive;
 mod dispatch;
 mod finish;

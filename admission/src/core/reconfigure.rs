@@ -62,6 +62,7 @@ impl Admission {
         self.dry_run = config.mode == Mode::DryRun;
         let old_classes = std::mem::replace(&mut self.classes, config.classes.clone());
         let ids = Ids { keys: self.list_accounts(config), pools: self.list_pools(config) };
+        self.relist_added_keys();
         let new_index: Vec<usize> =
             old_classes.iter().map(|old| self.class_index(&old.name)).collect();
         let old_index = |class: &Class| old_classes.iter().position(|old| old.name == class.name);
@@ -111,10 +112,8 @@ impl Admission {
             tenants[tenant].weight = entry.weight;
             *tenants[tenant].account.limits = entry.limits;
             let list_key = |key: &anteroom_config::Key| {
-                let create =
-                    || Key { tenant, account: Default::default(), mean_output: Default::default() };
                 // No name holds a control character.
-                let id = keys.list(&format!("{}\n{}", entry.name, key.name), create);
+                let id = keys.list(&format!("{}\n{}", entry.name, key.name), || Key::new(tenant));
                 *keys[id].account.limits = key.limits;
                 if key.is_revoked() {
                     keys.unlist(id);

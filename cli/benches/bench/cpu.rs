@@ -101,15 +101,32 @@ async fn measure(proxy: &Proxy, workload: &Workload) -> f64 {
     (cpu_micros(proxy.process.id()) - before) / units as f64
 }
 
+/// A busy host makes the backend look slow. That must delay requests, not refuse them.
+fn patient() -> Value {
+    json!({"classes": [{"name": "standard", "queue_timeout": "10m"}]})
+}
+
 pub async fn per_request() {
     let backend = stub::start().await;
-    // A busy host makes the backend look slow. That must delay requests, not refuse them.
-    let patient = json!({"classes": [{"name": "standard", "queue_timeout": "10m"}]});
-    let proxies = [Proxy::anteroom(&backend, patient).await, Proxy::nginx(&backend).await];
+    let proxies = [Proxy::anteroom(&backend, patient()).await, Proxy::nginx(&backend).await];
+    compare(proxies, &WORKLOADS, ["Anteroom", "nginx", "Over nginx"]).await;
+}
+
+/// With a price, and budgets on both the key and its tenant.
+pub async fn with_store() {
+    let (backend, budgets) = (stub::start().await, json!([{"period": "month", "cost": 1e9}]));
+    let priced = merged(patient(), json!({"models": [{"name": "m", "price": {"input": 1}}]}));
+    let store = json!({"store": {"path": "usage.db"}, "tenants": {"budgets": budgets, "keys": {"budgets": budgets}}});
+    let with = Proxy::anteroom(&backend, merged(priced.clone(), store)).await;
+    let proxies = [with, Proxy::anteroom(&backend, priced).await];
+    compare(proxies, &WORKLOADS[..1], ["With a store", "Without", "Ratio"]).await;
+}
+
+async fn compare(proxies: [Proxy; 2], workloads: &[Workload], [first, second, ratio]: [&str; 3]) {
     proxies.iter().for_each(|proxy| pin(proxy.process.id(), "0"));
     pin(std::process::id(), "1");
     let mut rows = Vec::new();
-    for workload in &WORKLOADS {
+    for workload in workloads {
         let mut rounds = Vec::new();
         for _ in 0..=ROUNDS {
             rounds
@@ -120,11 +137,11 @@ pub async fn per_request() {
         rows.push([
             workload.name.to_owned(),
             format!("{:.1}", median_of(|(ours, _)| *ours)),
-            format!("{:.1}", median_of(|(_, nginx)| *nginx)),
-            format!("{:.2}", median_of(|(ours, nginx)| ours / nginx)),
+            format!("{:.1}", median_of(|(_, other)| *other)),
+            format!("{:.2}", median_of(|(ours, other)| ours / other)),
         ]);
     }
-    print_table(["CPU microseconds", "Anteroom", "nginx", "Over nginx"], rows);
+    print_table(["CPU microseconds", first, second, ratio], rows);
     pin(std::process::id(), "0-1023");
 }
 

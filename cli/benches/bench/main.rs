@@ -10,6 +10,7 @@ mod priority;
 mod proxies;
 mod replicas;
 mod soak;
+mod store;
 mod stub;
 mod webhook;
 
@@ -26,6 +27,12 @@ async fn main() {
             "priority" => priority::run().await,
             "redis" => replicas::cost().await,
             "replicas" => replicas::goodput().await,
+            "store-cpu" => cpu::with_store().await,
+            "kills" => store::kills().await,
+            "batch" => store::beside_chat().await,
+            "churn" => store::churn().await,
+            "delays" => store::delays().await,
+            "reports" => store::reports().await,
             "soak" => soak::run().await,
             "reviews" => webhook::reviews(),
             "creates" => on_worker_threads(webhook::creates).await,
@@ -35,7 +42,8 @@ async fn main() {
     }
     assert!(
         !named.is_empty(),
-        "name one or more of: cpu memory decisions peers priority redis replicas reviews creates held soak"
+        "name one or more of: cpu memory decisions peers priority redis replicas reviews creates held soak \
+         store-cpu kills batch churn delays reports"
     );
 }
 

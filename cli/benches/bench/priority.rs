@@ -9,7 +9,7 @@ use crate::print_table;
 
 const TTFT: Duration = Duration::from_secs(3);
 const INTER_TOKEN: Duration = Duration::from_millis(50);
-const INTERACTIVE_REQUESTS: u64 = 100;
+pub const INTERACTIVE_REQUESTS: u64 = 100;
 const INTERACTIVE_GAP_MS: u64 = 400;
 const INTERACTIVE_OUTPUT: u32 = 60;
 
@@ -26,8 +26,7 @@ fn text(number: usize, tokens: usize) -> String {
 }
 
 fn ask(number: usize, prompt: usize, output: u32, stream: bool) -> Value {
-    let messages = json!([{"role": "user", "content": text(number, prompt)}]);
-    json!({"model": "m", "messages": messages, "max_tokens": output, "stream": stream})
+    merged(numbered_chat(number, prompt, output as usize), json!({"stream": stream}))
 }
 
 fn cases() -> Vec<Case> {
@@ -73,7 +72,7 @@ fn cases() -> Vec<Case> {
 }
 
 /// Whether an interactive request met both objectives.
-async fn interactive(gateway: &Gateway, number: u64) -> bool {
+pub async fn interactive(gateway: &Gateway, number: u64) -> bool {
     pause(2000 + number * INTERACTIVE_GAP_MS).await;
     let sent = Instant::now();
     let request =

@@ -232,6 +232,7 @@ async fn every_manifest_is_accepted_and_the_baseline_refuses_by_itself() {
     let everything = json!({
         "serviceMonitor": {"enabled": true}, "prometheusRule": {"enabled": true}, "grafanaDashboard": {"enabled": true},
         "gateway": {"replicas": 3}, "redis": {"url": "redis://redis:6379", "passwordSecret": "redis"},
+        "store": {"urlSecret": "postgres"},
         "image": {"pullSecrets": ["registry"]}, "webhook": {"tenantIsolation": true},
         "autoscaler": {"extraTargets": [{"apiGroup": "example.com", "resource": "fleets"}], "tokenSecretNames": ["token"]},
     });
@@ -276,6 +277,20 @@ async fn every_manifest_is_accepted_and_the_baseline_refuses_by_itself() {
             && after[1]["data"]["default"].is_string()
     );
 
+    let volume = json!({"store": {"volume": {"enabled": true, "storageClassName": "fast"}}});
+    let rendered = finish(&mut helm("template"), &volume).unwrap();
+    assert!(
+        ["type: Recreate", "claimName: anteroom-store", "anteroom.db"]
+            .iter()
+            .all(|it| rendered.contains(it))
+    );
+    let accepted = cluster.kubectl(
+        "apply -n anteroom --dry-run=server -l app.kubernetes.io/component=store -f -",
+        rendered,
+    );
+    assert!(accepted.unwrap().contains("persistentvolumeclaim/anteroom-store"));
+    let several = merged(volume, json!({"gateway": {"replicas": 2}}));
+    assert!(finish(&mut helm("template"), several).unwrap_err().contains("for one gateway"));
     let misspelt = finish(&mut helm("template"), json!({"gateway": {"replica": 3}}));
     assert!(misspelt.unwrap_err().contains("replica"));
     for entry in std::fs::read_dir(repository("deploy/examples")).unwrap() {

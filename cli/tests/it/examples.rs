@@ -21,7 +21,7 @@ pub fn check(document: &Value) {
     }
     let file = folder.path().join("example.yaml");
     std::fs::write(&file, local).unwrap();
-    let variables = named("env").into_iter().map(|name| (name, name));
+    let variables = named("env").into_iter().map(|name| (name, format!("postgres://{name}")));
     finish(anteroom(&["check"]).arg(file).envs(variables), "").unwrap();
 }
 
@@ -37,6 +37,9 @@ fn every_example_passes_check() {
             documents.push(json!({"apiVersion": "anteroom.dev/v1alpha1", "kind": "GpuPolicy", "metadata": {"name": "p"}, "spec": document["policy"]}));
         }
     }
+    let page = read("docs/litellm.md");
+    documents
+        .extend(objects(page.split("# Anteroom").nth(1).unwrap().split("```").next().unwrap()));
     assert!(documents.len() >= 8, "{}", documents.len());
     for name in ["vllm", "tgi", "keda", "hpa"] {
         let file = repository(&format!("deploy/examples/{name}.yaml"));

@@ -43,7 +43,10 @@ async fn every_query_finds_data_in_a_prometheus_that_scrapes_the_product() {
     let pool = json!({"objectives": {"ttft": "3s", "inter_token": "50ms"}, "max_concurrency_per_backend": null});
     let enforcing =
         config(&url, merged(limits(json!({"requests_per_minute": 1})), json!({"pools": pool})));
-    let patches = [json!({"redis": {"url": redis.url()}}), json!({"mode": "dry-run"})];
+    let budgets = json!([{"period": "day", "tokens": 1000}]);
+    let dry =
+        json!({"mode": "dry-run", "store": {"path": "store.db"}, "tenants": {"budgets": budgets}});
+    let patches = [json!({"redis": {"url": redis.url()}}), dry];
     let [enforcing, dry] = patches.map(|patch| merged(enforcing.clone(), patch));
     let gateways = [Gateway::start(&enforcing).await, Gateway::start(&dry).await];
     let _busy = webhook.make_busy("x").await;

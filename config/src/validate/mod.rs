@@ -1,11 +1,12 @@
 //! The mistakes in a gateway configuration that its types cannot rule out.
 
+mod accounts;
 mod models;
 
 use std::collections::{HashMap, HashSet};
 
 pub(crate) use self::models::unserved_in_lists;
-use crate::{ANONYMOUS, Config, Http, Limits, Objectives, Pool, Problem, Span};
+use crate::{ANONYMOUS, Config, Http, Key, Limits, Objectives, Pool, Problem, Span};
 
 /// Each class adds metric series, and a step to every search for the next request.
 const MOST_CLASSES: usize = 16;
@@ -14,6 +15,8 @@ pub(crate) fn check(config: &Config) -> Vec<Problem> {
     let mut checker = Checker { config, problems: Vec::new() };
     checker.process();
     checker.redis();
+    checker.store();
+    checker.jwt();
     checker.classes();
     checker.pools();
     checker.models();
@@ -182,16 +185,14 @@ impl<'a> Checker<'a> {
             let sane = (1e-3..=1e6).contains(&tenant.weight);
             self.require(sane, &at, ".weight", "must be between 0.001 and 1000000");
             self.entitlement(&at, tenant.class.as_deref(), &tenant.limits);
+            self.budgets(&at, &tenant.budgets);
             let mut key_names = HashSet::new();
             if config.anonymous && tenant.name == ANONYMOUS {
                 key_names.insert(ANONYMOUS);
             }
             for (k, key) in tenant.keys.iter().enumerate() {
                 let at = format!("{at}.keys[{k}]");
-                self.name(&at, &key.name, &mut key_names);
-                self.entitlement(&at, key.class.as_deref(), &key.limits);
-                let known = |name| config.pools.iter().any(|pool| &pool.name == name);
-                self.require(key.pool.as_ref().is_none_or(known), &at, ".pool", "names no pool");
+                self.key(&at, key, &mut key_names);
                 if let Some(twin) = key.sha256.and_then(|digest| digests.insert(digest, (t, k))) {
                     let message =
                         format!("is the same key as tenants[{}].keys[{}]", twin.0, twin.1);
@@ -199,6 +200,14 @@ impl<'a> Checker<'a> {
                 }
             }
         }
+    }
+
+    fn key(&mut self, at: &str, key: &'a Key, names: &mut HashSet<&'a str>) {
+        self.name(at, &key.name, names);
+        self.entitlement(at, key.class.as_deref(), &key.limits);
+        self.budgets(at, &key.budgets);
+        let known = |name| self.config.pools.iter().any(|pool| &pool.name == name);
+        self.require(key.pool.as_ref().is_none_or(known), at, ".pool", "names no pool");
     }
 
     fn entitlement(&mut self, at: &str, class: Option<&str>, limits: &Limits) {

@@ -43,6 +43,23 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Gateways that have refused their configuration file: {{ $value }}"
+      - alert: AnteroomBudgetRunningOut
+        expr: max by (tenant, key, period, unit) (anteroom_budget_used_ratio) >= 0.8
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }}{{ with $labels.key }}/{{ . }}{{ end }} has used {{ $value | humanizePercentage }} of its {{ $labels.unit }} for the {{ $labels.period }}"
+      - alert: AnteroomStoreDown
+        expr: count(min_over_time(anteroom_store_up[1m]) == 0)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Gateways that cannot use the store: {{ $value }}"
+      - alert: AnteroomBatchLate
+        expr: max(anteroom_batches_late) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Batches that would miss their window: {{ $value }}"
   - name: anteroom-controller
     rules:
       - record: anteroom:gpus_free

@@ -39,6 +39,10 @@ imagePullSecrets: {{- range . }}
 {{- end }}
 securityContext:
   runAsNonRoot: true
+  {{- $volume := (first .).Values.store.volume }}
+  {{- if and (eq (last .) "gateway") $volume.enabled $volume.fsGroup }}
+  fsGroup: {{ int $volume.fsGroup }}
+  {{- end }}
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
@@ -86,7 +90,9 @@ spec:
 {{/* A component's ServiceAccount and disruption budget, and its Deployment up to its container's args. */}}
 {{- define "anteroom.workload" -}}
 {{- $ := first . }}
-{{- $own := get $.Values (last .) -}}
+{{- $own := get $.Values (last .) }}
+{{- $isGateway := eq (last .) "gateway" }}
+{{- $hasVolume := and $isGateway $.Values.store.volume.enabled -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "anteroom.metadata" . | nindent 2 }}
@@ -106,7 +112,11 @@ metadata: {{- include "anteroom.metadata" . | nindent 2 }}
 spec:
   replicas: {{ $own.replicas }}
   strategy:
+    {{- if $hasVolume }}
+    type: Recreate
+    {{- else }}
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    {{- end }}
   selector:
     matchLabels: {{- include "anteroom.selector" . | nindent 6 }}
   template:
@@ -115,7 +125,7 @@ spec:
       annotations:
         # Restarts the pods when a setting changes that a reload cannot apply.
         {{- $config := $own.config | default dict }}
-        anteroom.dev/restart: {{ list $.Values.listenAddress $.Values.redis $config.redis $config.threads (empty $config.tls) | toJson | sha256sum | trunc 16 | quote }}
+        anteroom.dev/restart: {{ list $.Values.listenAddress $.Values.redis $config.redis $config.threads (and $isGateway $.Values.store.urlSecret) (dig "store" "max_running_rows" 0 $config) (empty $config.tls) | toJson | sha256sum | trunc 16 | quote }}
         {{- with $own.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       serviceAccountName: {{ $.Release.Name }}-{{ last . }}
@@ -138,6 +148,11 @@ spec:
             periodSeconds: 2
           volumeMounts:
             - {name: files, mountPath: /etc/anteroom, readOnly: true}
+          {{- if $hasVolume }}
+            - {name: store, mountPath: /var/lib/anteroom}
+          # A large report is sorted on disk, and no other folder can be written.
+          env: [{name: SQLITE_TMPDIR, value: /var/lib/anteroom}]
+          {{- end }}
 {{- end }}
 
 {{/* A Role with its binding. Takes $, the component, a suffix, the namespace or "" for the cluster, the rules, and optionally annotations. */}}

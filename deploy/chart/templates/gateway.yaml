@@ -11,6 +11,30 @@
 {{- if .Values.redis.passwordSecret }}{{ $_ = set $redis "password" (dict "file" "redis/password") }}{{ end }}
 {{- $_ = set $config "redis" (merge ($config.redis | default dict) $redis) }}
 {{- end }}
+{{- $volume := .Values.store.volume }}
+{{- $store := $config.store | default dict }}
+{{- if and $volume.enabled (or .Values.store.urlSecret (gt (int $own.replicas) 1)) }}
+{{- fail "store.volume is for one gateway; for several, set store.urlSecret and not store.volume.enabled" }}
+{{- else if $volume.enabled }}
+{{- $_ = set $config "store" (set $store "path" "/var/lib/anteroom/anteroom.db") }}
+{{- else if .Values.store.urlSecret }}
+{{- $_ = set $config "store" (set $store "url" (dict "file" "store/url")) }}
+{{- else if $store.path }}
+{{- fail "a pod has no disk for gateway.config.store.path; set store.volume.enabled" }}
+{{- end }}
+{{- if and $volume.enabled (not $volume.existingClaim) }}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {{- include "anteroom.metadata" (list $ "store") | nindent 2 }}
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  accessModes: [ReadWriteOnce]
+  resources: {requests: {storage: {{ quote $volume.size }}}}
+  {{- with $volume.storageClassName }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+---
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "anteroom.metadata" (list $ "gateway") | nindent 2 }}
@@ -46,6 +70,15 @@ spec:
                   name: {{ . }}
                   items: [{key: password, path: redis/password}]
               {{- end }}
+              {{- with .Values.store.urlSecret }}
+              - secret:
+                  name: {{ . }}
+                  items: [{key: url, path: store/url}]
+              {{- end }}
+        {{- if $volume.enabled }}
+        - name: store
+          persistentVolumeClaim: {claimName: {{ $volume.existingClaim | default (printf "%s-store" .Release.Name) }}}
+        {{- end }}
 {{- $watched := list }}
 {{- range $config.pools }}
 {{- with .kubernetes }}{{ $watched = append $watched (.namespace | default $.Release.Namespace) }}{{ end }}

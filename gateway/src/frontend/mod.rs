@@ -2,9 +2,14 @@
 //! it to the lifecycle.
 
 mod auth;
+mod batch;
 mod cors;
+mod directory;
 mod head;
+mod jwt;
 mod models;
+mod stored;
+mod usage;
 
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -13,6 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anteroom_admission::Seconds;
 use anteroom_protocol::{Api, Dialect, MODELS, Route};
+use anteroom_store::Store;
 use arc_swap::{ArcSwap, ArcSwapOption};
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -20,15 +26,21 @@ use http::header::UPGRADE;
 use http::request::Parts;
 use http::{HeaderMap, Method, Request, Response, StatusCode};
 use http_body::Body;
+use tokio::sync::Notify;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_http::BoxError;
 use tower_http::cors::CorsLayer;
 
 use self::auth::FailureLimiter;
 pub use self::auth::Keys;
+pub use self::batch::Runner;
+use self::directory::Directory;
 pub use self::head::{MAX_HEADER_BYTES, check as check_head};
+pub use self::jwt::Provider;
+pub use self::stored::parameters;
+use self::stored::{Answer, Context, StoredRoute};
 use crate::lifecycle::{
-    Call, Caller, Lifecycle, Rejection, ReplyBody, RoutingTable, json_response, whole_body,
+    Call, Lifecycle, Rejection, ReplyBody, RoutingTable, file_response, json_response, whole_body,
 };
 use crate::telemetry::{Outcome, Record, Telemetry};
 use crate::upstream::Backend;
@@ -38,11 +50,13 @@ pub struct Tables {
     keys: Keys,
     pub routing: Arc<RoutingTable>,
     cors: Option<CorsLayer>,
+    /// Present if tokens are accepted.
+    provider: Option<Arc<Provider>>,
 }
 
 impl Tables {
-    pub fn new(keys: Keys, routing: Arc<RoutingTable>) -> Self {
-        Self { keys, cors: cors::layer(&routing.config.http.cors_origins), routing }
+    pub fn new(keys: Keys, routing: Arc<RoutingTable>, provider: Option<Arc<Provider>>) -> Self {
+        Self { keys, cors: cors::layer(&routing.config.http.cors_origins), routing, provider }
     }
 }
 
@@ -61,6 +75,10 @@ pub struct Frontend {
     lifecycle: Arc<Lifecycle>,
     telemetry: Arc<Telemetry>,
     failures: FailureLimiter,
+    store: Option<Arc<Store>>,
+    pub directory: Directory,
+    /// Wakes the batch runner.
+    batch_changed: Notify,
     /// The most requests at once, each of which needs a connection to a backend.
     max_requests: usize,
     /// While it drains: how long it expects to be away.
@@ -74,10 +92,14 @@ enum Endpoint<'a> {
     Models(Option<&'a str>),
     /// TGI's clients ask this of the server that they talk to.
     Health,
+    Stored(StoredRoute<'a>),
 }
 
 impl<'a> Endpoint<'a> {
     fn find(method: &Method, path: &'a str) -> Option<Self> {
+        if let Some(route) = StoredRoute::find(method, path) {
+            return Some(Self::Stored(route));
+        }
         match *method {
             Method::POST => Route::find(path).filter(|it| it.api != Api::Info).map(Self::Inference),
             Method::GET if path == "/info" => Route::find(path).map(Self::Inference),
@@ -94,13 +116,15 @@ impl<'a> Endpoint<'a> {
             Self::Inference(route) => route.path,
             Self::Models(_) => MODELS,
             Self::Health => "/health",
+            Self::Stored(route) => route.name(),
         }
     }
 }
 
-enum Handled {
-    Call(Call),
-    Answer(serde_json::Value),
+enum Handled<B> {
+    /// With the request's body.
+    Call(Call, B),
+    Answer(Answer),
 }
 
 impl Frontend {
@@ -108,10 +132,25 @@ impl Frontend {
         tables: Tables,
         lifecycle: Arc<Lifecycle>,
         telemetry: Arc<Telemetry>,
+        store: Option<Arc<Store>>,
         max_requests: usize,
     ) -> Self {
         let (tables, failures) = (ArcSwap::from_pointee(tables), FailureLimiter::default());
-        Self { tables, lifecycle, telemetry, failures, max_requests, away_for: None.into() }
+        Self {
+            directory: Directory::new(lifecycle.scheduler.clone(), telemetry.clone()),
+            tables,
+            lifecycle,
+            telemetry,
+            failures,
+            store,
+            batch_changed: Notify::new(),
+            max_requests,
+            away_for: None.into(),
+        }
+    }
+
+    pub fn provider(&self) -> Option<Arc<Provider>> {
+        self.tables.load().provider.clone()
     }
 
     pub fn routing(&self) -> Arc<RoutingTable> {
@@ -147,22 +186,25 @@ impl Frontend {
         let mut record = Record::begin(self.telemetry.clone(), peer.timed_out);
         record.client_id = client_request_id(&head.headers);
         let dialect = dialect_of(&head);
-        let handled = self.dispatch(head, dialect, &mut record);
-        if record.caller.is_some() {
-            peer.is_known.store(true, Relaxed);
-        }
+        let handled = self.dispatch((head, body), dialect, &peer.is_known, &mut record).await;
         let response = match handled {
-            Ok(Handled::Call(call)) => {
+            Ok(Handled::Call(call, body)) => {
                 return self.lifecycle.clone().respond(call, body, record).await;
             }
-            Ok(Handled::Answer(json)) => {
+            Ok(Handled::Answer(Answer::Content(length, content))) => {
+                record.outcome = Some(Outcome::OK);
+                return file_response(length, content, &mut record);
+            }
+            Ok(Handled::Answer(Answer::Json(json))) => {
                 record.outcome = Some(Outcome::OK);
                 json_response(StatusCode::OK, &json, dialect, &mut record)
             }
             Err(rejection) => {
                 record.outcome = Some(rejection.outcome());
                 let response = rejection.response(dialect, &mut record);
-                if let (Rejection::InvalidKey, Some(address)) = (rejection, peer.address) {
+                if let (Rejection::InvalidKey | Rejection::InvalidToken(_), Some(address)) =
+                    (rejection, peer.address)
+                {
                     drop(record);
                     self.failures.slow_down(address).await;
                 }
@@ -172,12 +214,16 @@ impl Frontend {
         response.map(whole_body)
     }
 
-    fn dispatch(
+    async fn dispatch<B>(
         &self,
-        head: Parts,
+        (head, body): (Parts, B),
         dialect: Dialect,
+        is_known: &AtomicBool,
         record: &mut Record,
-    ) -> Result<Handled, Rejection> {
+    ) -> Result<Handled<B>, Rejection>
+    where
+        B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
         head::check(head.version, &head.uri, &head.headers)?;
         // Codex takes this status, and no other, to mean that it should use HTTP.
         if head
@@ -194,29 +240,45 @@ impl Frontend {
             return Err(Rejection::Draining(*away_for));
         }
         let tables = self.tables.load();
-        let caller: Arc<Caller> =
-            tables.keys.authenticate(&head.headers).ok_or(Rejection::InvalidKey)?;
+        let caller = self.authenticate(&tables, &head.headers).await?;
+        is_known.store(true, Relaxed);
         record.caller = Some(caller.identity.clone());
         Ok(match endpoint {
-            Endpoint::Models(id) => {
-                Handled::Answer(models::answer(&tables.routing, &caller, id, dialect)?)
+            Endpoint::Models(id) => Handled::Answer(Answer::json(&models::answer(
+                &tables.routing,
+                &caller,
+                id,
+                dialect,
+            )?)),
+            Endpoint::Stored(route) => {
+                let (store, now) =
+                    (self.store.as_ref().ok_or(Rejection::NeedsStore)?, anteroom_store::now());
+                let context = Context {
+                    frontend: self,
+                    tables: &tables,
+                    store,
+                    caller: &caller,
+                    head: &head,
+                    now,
+                };
+                Handled::Answer(Box::pin(route.answer(context, body)).await?)
             }
             Endpoint::Health => {
                 let mut pools = tables.routing.pools.iter();
                 let is_serving = pools.any(|pool| pool.backends.find(Backend::is_up).is_some());
                 Handled::Answer(
-                    is_serving.then(|| serde_json::json!({})).ok_or(Rejection::Unserved)?,
+                    is_serving
+                        .then(|| Answer::json(&serde_json::json!({})))
+                        .ok_or(Rejection::Unserved)?,
                 )
             }
             Endpoint::Inference(_) if self.telemetry.active_requests() > self.max_requests => {
                 return Err(Rejection::Full(rand::random_range(0.5..2.0)));
             }
-            Endpoint::Inference(route) => Handled::Call(Call {
-                caller,
-                route,
-                routing: tables.routing.clone(),
-                headers: head.headers,
-            }),
+            Endpoint::Inference(route) => Handled::Call(
+                Call { caller, route, routing: tables.routing.clone(), headers: head.headers },
+                body,
+            ),
         })
     }
 }

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use anteroom_config::Http;
+use anteroom_config::{ByteSize, Http};
 use bytes::{Bytes, BytesMut};
 use http_body::Body;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
@@ -40,7 +40,10 @@ impl Allocation {
         let all = limits.max_buffered_bytes.0;
         let own =
             if call.routing.tenants > 1 { (all / 2).max(limits.max_body_bytes.0) } else { all };
-        Self { budgets: [(total.clone(), all), (call.caller.body_memory.clone(), own)], bytes: 0 }
+        Self {
+            budgets: [(total.clone(), all), (call.caller.tenant.body_memory.clone(), own)],
+            bytes: 0,
+        }
     }
 
     fn has_room_for(&self, bytes: u64) -> bool {
@@ -98,7 +101,10 @@ pub async fn read(
     let mut body = pin!(DeadlineBody::new(limits.body_timeout.0, body));
     let mut whole = BytesMut::new();
     while let Some(frame) = body.frame().await {
-        let data = frame.map_err(|error| explain(&error, limits))?.into_data().unwrap_or_default();
+        let data = frame
+            .map_err(|error| explain(&error, limits.max_body_bytes, limits))?
+            .into_data()
+            .unwrap_or_default();
         if !allocation.grow(data.len() as u64) {
             return Err(out_of_memory());
         }
@@ -108,9 +114,19 @@ pub async fn read(
     Ok((whole.freeze(), allocation))
 }
 
-fn explain(error: &BoxError, limits: &Http) -> Rejection {
+/// Reads the body of a request that the gateway answers itself.
+pub async fn read_small(
+    body: impl Body<Data = Bytes, Error: Into<BoxError>>,
+    most: ByteSize,
+    limits: &Http,
+) -> Result<Bytes, Rejection> {
+    let body = DeadlineBody::new(limits.body_timeout.0, Limited::new(body, most.0 as usize));
+    Ok(body.collect().await.map_err(|error| explain(&error, most, limits))?.to_bytes())
+}
+
+fn explain(error: &BoxError, most: ByteSize, limits: &Http) -> Rejection {
     if error.is::<LengthLimitError>() {
-        Rejection::BodyTooLarge(limits.max_body_bytes)
+        Rejection::BodyTooLarge(most)
     } else if error.is::<TimeoutError>() {
         Rejection::SlowBody(limits.body_timeout)
     } else {

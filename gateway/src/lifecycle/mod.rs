@@ -7,6 +7,7 @@
 mod answer;
 mod attempt;
 mod body;
+mod budget;
 mod caller;
 mod headers;
 mod listing;
@@ -33,14 +34,15 @@ use tower_http::BoxError;
 
 use self::answer::Answer;
 use self::attempt::{Attempt, attempt};
-pub use self::body::BodyMemory;
-pub use self::caller::Caller;
+pub use self::body::{BodyMemory, read_small};
+pub use self::caller::{Caller, Origin, Tenancy};
 pub use self::headers::exposed as exposed_headers;
 use self::options::Options;
+pub use self::options::{CLASS, RETRY_COUNT};
 use self::prepare::{Prepared, Source};
 pub use self::rejection::Rejection;
 use self::reply::Reply;
-pub use self::reply::{ReplyBody, json_response, whole_body};
+pub use self::reply::{BrokeOff, ReplyBody, file_response, json_response, whole_body};
 pub use self::routing::{Pool, RoutingTable};
 use crate::scheduler::Scheduler;
 use crate::telemetry::Record;
@@ -95,6 +97,7 @@ impl Lifecycle {
     ) -> Result<(), Rejection> {
         let options = Options::read(&call)?;
         record.class = Some(options.class.clone());
+        budget::check(&call.caller, options.mode, record)?;
         let (body, allocation) = Box::pin(body::read(self, &call, &options.class, body)).await?;
         let headers =
             headers::for_backend(&std::mem::take(&mut call.headers), call.route.api, record);
@@ -150,6 +153,12 @@ impl Lifecycle {
     ) -> Result<(), Rejection> {
         let arrival = request.arrival(caller, options, record.waited.as_secs_f64());
         let mut permit = self.scheduler.admit(&caller.key, arrival, record).await?;
+        let record = &mut *permit.record();
+        if !record.waited.is_zero() {
+            // Others may have used up a budget while it waited.
+            budget::check(caller, options.mode, record)?;
+        }
+        record.watcher.iter().for_each(|watcher| watcher.started(record));
 
         let mut answer = Answer::default();
         let rejection = loop {

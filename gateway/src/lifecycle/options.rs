@@ -8,10 +8,10 @@ use http::header::{CONTENT_ENCODING, HeaderName};
 
 use super::{Call, Rejection};
 
-const CLASS: HeaderName = HeaderName::from_static("x-anteroom-class");
+pub const CLASS: HeaderName = HeaderName::from_static("x-anteroom-class");
 const QUEUE_TIMEOUT: HeaderName = HeaderName::from_static("x-anteroom-queue-timeout-ms");
 /// The official SDKs number their attempts in this.
-const RETRY_COUNT: HeaderName = HeaderName::from_static("x-stainless-retry-count");
+pub const RETRY_COUNT: HeaderName = HeaderName::from_static("x-stainless-retry-count");
 /// Where Claude Code, Codex, Open WebUI and the engines' own clients name a conversation.
 const CONVERSATION: [&str; 6] = [
     "x-claude-code-session-id",
@@ -27,6 +27,7 @@ pub struct Options {
     pub is_preemptible: bool,
     pub max_wait: Option<Seconds>,
     pub is_retry: bool,
+    pub mode: Mode,
     pub conversation: Option<Vec<u8>>,
 }
 
@@ -56,6 +57,7 @@ impl Options {
             is_preemptible: routing.config.mode == Mode::Enforce
                 && routing.config.classes[class].is_preemptible(),
             max_wait: max_wait.transpose()?,
+            mode: routing.config.mode,
             is_retry: text(RETRY_COUNT).is_some_and(|count| count != "0"),
             conversation: (!routing.config.models.is_empty())
                 .then(|| {

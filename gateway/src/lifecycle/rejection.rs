@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use anteroom_admission::{Reason, Refusal, Seconds};
 use anteroom_config::{ByteSize, Span};
 use anteroom_protocol::{Api, ApiError, Dialect, InvalidRequest, MODELS, ROUTES};
+use anteroom_store::MAX_OPEN_BATCHES;
 use bytes::Bytes;
 use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Response, StatusCode};
@@ -28,6 +29,21 @@ pub enum Rejection {
     /// The client left while sending it, or framed it wrongly.
     BrokenBody,
     InvalidKey,
+    /// With what is wrong with it.
+    InvalidToken(String),
+    /// A valid token names no tenant in this claim.
+    NoTenant(String),
+    /// The keys that sign tokens have never been fetched.
+    ProviderUnavailable,
+    /// With the message, and the time until the budget resets.
+    BudgetExhausted(String, Seconds),
+    /// The route needs a store, and none is configured.
+    NeedsStore,
+    StoreUnavailable,
+    /// The caller's tenant has no such file or batch.
+    NotFound(&'static str),
+    StorageFull(ByteSize),
+    TooManyBatches,
     ModelNotAllowed,
     ModelNotFound,
     /// No pool serves any target of a public name.
@@ -109,7 +125,18 @@ impl Rejection {
             Self::Invalid(_) | Self::BrokenBody => (StatusCode::BAD_REQUEST, "invalid_request"),
             Self::SlowBody(_) => (StatusCode::REQUEST_TIMEOUT, "request_timeout"),
             Self::BodyTooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
-            Self::InvalidKey => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Self::InvalidKey | Self::InvalidToken(_) => {
+                (StatusCode::UNAUTHORIZED, "invalid_api_key")
+            }
+            Self::NoTenant(_) => (StatusCode::FORBIDDEN, "tenant_not_found"),
+            Self::ProviderUnavailable => (StatusCode::SERVICE_UNAVAILABLE, "provider_unavailable"),
+            Self::BudgetExhausted(..) => {
+                (StatusCode::TOO_MANY_REQUESTS, Outcome::BUDGET_EXHAUSTED.0)
+            }
+            Self::StoreUnavailable => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
+            Self::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
+            Self::StorageFull(_) => (StatusCode::PAYLOAD_TOO_LARGE, "storage_full"),
+            Self::TooManyBatches => (StatusCode::TOO_MANY_REQUESTS, "too_many_batches"),
             Self::ModelNotAllowed => (StatusCode::FORBIDDEN, "model_not_allowed"),
             Self::ModelNotFound => (StatusCode::NOT_FOUND, "model_not_found"),
             Self::Unserved => (StatusCode::SERVICE_UNAVAILABLE, Reason::NoBackend.code()),
@@ -118,7 +145,7 @@ impl Rejection {
             Self::HeadersTooLarge(_) => {
                 (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "headers_too_large")
             }
-            Self::UnknownRoute => (StatusCode::NOT_FOUND, "unknown_route"),
+            Self::UnknownRoute | Self::NeedsStore => (StatusCode::NOT_FOUND, "unknown_route"),
             Self::Refused(Refusal { reason: Reason::NoBackend, .. }) => {
                 (StatusCode::SERVICE_UNAVAILABLE, Reason::NoBackend.code())
             }
@@ -135,8 +162,11 @@ impl Rejection {
         match self {
             Self::Refused(Refusal { reason: Reason::ExceedsLimit, .. }) => None,
             Self::Refused(refusal) => Some(refusal.retry_after.min(A_DAY)),
-            Self::Full(wait) => Some(*wait),
-            Self::LimitsUnavailable | Self::Unserved => Some(rand::random_range(RESTART)),
+            Self::Full(wait) | Self::BudgetExhausted(_, wait) => Some(*wait),
+            Self::LimitsUnavailable
+            | Self::Unserved
+            | Self::StoreUnavailable
+            | Self::ProviderUnavailable => Some(rand::random_range(RESTART)),
             Self::Draining(away) => {
                 Some((away + rand::random_range(RESTART)).min(Refusal::LONGEST_OBEYED))
             }
@@ -153,6 +183,14 @@ impl Rejection {
             Self::InvalidKey => {
                 "The API key is missing or unknown. Send it as `Authorization: Bearer` or `x-api-key`.".into()
             }
+            Self::InvalidToken(message) | Self::BudgetExhausted(message, _) => Cow::Borrowed(message),
+            Self::NoTenant(claim) => format!("The token's `{claim}` names no tenant of this gateway.").into(),
+            Self::ProviderUnavailable => "The gateway cannot reach the identity provider. Retry shortly.".into(),
+            Self::NeedsStore => "This route needs `store` in the gateway's configuration.".into(),
+            Self::StoreUnavailable => "The gateway cannot use its database just now. Retry shortly.".into(),
+            Self::NotFound(kind) => format!("There is no such {kind}, or it has expired.").into(),
+            Self::StorageFull(limit) => format!("A tenant's files may hold {} bytes; delete some.", limit.0).into(),
+            Self::TooManyBatches => format!("A tenant may have {MAX_OPEN_BATCHES} unfinished batches.").into(),
             Self::ModelNotAllowed => format!("This key may not use that model. Name one from GET {MODELS}.").into(),
             Self::ModelNotFound => format!("No such model is served here. Name one from GET {MODELS}.").into(),
             Self::Unserved => "No server for this model is available. Retry shortly.".into(),
@@ -193,14 +231,15 @@ impl Rejection {
             headers.insert(RETRY_AFTER, (wait.ceil() as u64).into());
             headers.insert("retry-after-ms", ((wait * 1000.0).ceil() as u64).into());
         }
-        match self {
-            Self::Refused(refusal) if refusal.retry_after > Refusal::LONGEST_OBEYED => {
-                headers.insert("x-should-retry", HeaderValue::from_static("false"));
-            }
-            Self::InvalidKey => {
-                _ = headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
-            }
-            _ => {}
+        let is_lasting = match self {
+            Self::Refused(refusal) => refusal.retry_after > Refusal::LONGEST_OBEYED,
+            _ => matches!(self, Self::BudgetExhausted(..) | Self::TooManyBatches),
+        };
+        if is_lasting {
+            headers.insert("x-should-retry", HeaderValue::from_static("false"));
+        }
+        if self.status() == StatusCode::UNAUTHORIZED {
+            headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         response
     }

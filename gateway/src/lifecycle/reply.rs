@@ -217,7 +217,7 @@ impl Reply {
 /// A reply of the gateway's own. Notes its status in `record`.
 pub fn json_response(
     status: StatusCode,
-    body: &serde_json::Value,
+    body: &impl std::fmt::Display,
     dialect: Dialect,
     record: &mut Record,
 ) -> Response<Bytes> {
@@ -227,6 +227,16 @@ pub fn json_response(
     record.status = Some(status);
     headers::add_own(&mut headers, record, dialect);
     response(status, headers, body)
+}
+
+/// A stored file, as a download.
+pub fn file_response(length: u64, body: ReplyBody, record: &mut Record) -> Response<ReplyBody> {
+    let mut headers = HeaderMap::new();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
+    headers.insert(CONTENT_LENGTH, length.into());
+    record.status = Some(StatusCode::OK);
+    headers::add_own(&mut headers, record, Dialect::OpenAi);
+    response(StatusCode::OK, headers, body)
 }
 
 /// Bytes as the body of a reply.

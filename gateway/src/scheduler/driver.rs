@@ -10,7 +10,7 @@ use anteroom_admission::{
     Health, Ids, Interruption, KeyId, Metering, PoolId, PoolSignals, Quota, Reason, Refusal,
     Seconds, Settlement, Sharing, Summary, Ticket, Verdict,
 };
-use anteroom_config::Config;
+use anteroom_config::{Config, Limits};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
@@ -235,6 +235,18 @@ impl Driver {
 impl Driver {
     pub fn configure(&self, config: &Config) -> Ids {
         self.with(|state, now| state.admission.configure(now, config))
+    }
+
+    pub fn add_key(&self, origin: &str, name: (&str, &str), limits: Limits) -> Option<KeyId> {
+        self.with(|state, now| state.admission.add_key(now, origin, name, limits))
+    }
+
+    pub fn remove_keys(&self, origin: &str, names: &[(&str, &str)]) {
+        self.with(|state, now| state.admission.remove_keys(now, origin, names));
+    }
+
+    pub fn note_backlog(&self, key: KeyId, requests: u64) {
+        self.with(|state, _| state.admission.note_backlog(key, requests));
     }
 
     /// Names are stored under the same lock, so no grant can be for a backend with no name.

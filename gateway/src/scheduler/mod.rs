@@ -12,7 +12,7 @@ use anteroom_admission::{
     Arrival, BackendId, BackendSignals, EngineReport, Health, KeyId, PoolId, PoolSignals, Quota,
     Refusal, Seconds,
 };
-use anteroom_config::Config;
+use anteroom_config::{Config, Key, Tenant};
 
 use self::driver::Driver;
 pub use self::permit::{Permit, Resumption};
@@ -74,13 +74,30 @@ impl Scheduler {
         let shared = self.shared.as_ref();
         shared.inspect(|shared| shared.configure(config, &ids.pools));
         let keys = config.tenants.iter().zip(ids.keys).map(|(tenant, ids)| {
-            let handles = tenant.keys.iter().zip(ids).map(|(key, id)| KeyHandle {
-                id,
-                accounts: shared.map(|shared| Box::new(shared.accounts(tenant, key))),
-            });
-            handles.collect()
+            tenant.keys.iter().zip(ids).map(|(key, id)| self.handle(tenant, key, id)).collect()
         });
         Handles { keys: keys.collect(), pools: ids.pools }
+    }
+
+    fn handle(&self, tenant: &Tenant, key: &Key, id: KeyId) -> KeyHandle {
+        let accounts = self.shared.as_ref().map(|shared| Box::new(shared.accounts(tenant, key)));
+        KeyHandle { id, accounts }
+    }
+
+    /// Adds a key that the configuration does not list, until it is removed. `None` if its tenant has gone.
+    pub fn add_key(&self, origin: &str, tenant: &Tenant, key: &Key) -> Option<KeyHandle> {
+        let id = self.driver.add_key(origin, (&tenant.name, &key.name), key.limits)?;
+        Some(self.handle(tenant, key, id))
+    }
+
+    /// Each is named by its tenant and itself.
+    pub fn remove_keys(&self, origin: &str, names: &[(&str, &str)]) {
+        self.driver.remove_keys(origin, names);
+    }
+
+    /// Counts requests that wait outside the queue, and should have started by now, as unmet demand.
+    pub fn note_backlog(&self, key: KeyId, requests: u64) {
+        self.driver.note_backlog(key, requests);
     }
 
     /// Resolves once the gateway knows its share of each limit.

@@ -1,4 +1,4 @@
-//! The admin port: health, metrics, signals and the dashboard.
+//! The admin port: health, metrics, signals, the dashboard, usage and keys.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,9 +10,10 @@ use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
 use axum::middleware::map_request;
 use axum::response::Response;
-use axum::routing::get;
+use axum::routing::{delete, get};
 use axum::{Json, Router};
 
+use super::accounts;
 use super::gateway::Gateway;
 use super::shutdown::Phase;
 use crate::frontend::check_head;
@@ -34,10 +35,16 @@ pub fn router(gateway: Arc<Gateway>, address: SocketAddr) -> Router {
         async |State(gateway): Shared, Path(pool): Path<String>| Json(overview(&gateway, &pool));
     let data = Router::new()
         .route("/signals", get(signals))
+        .route("/usage", get(accounts::usage))
         .route("/overview/", get(async |State(gateway): Shared| Json(overview(&gateway, ""))))
         .route("/overview/{pool}", get(of_pool));
+    let keys = Router::new()
+        .route("/keys", get(accounts::list_keys).post(accounts::create_key))
+        .route("/keys/{tenant}/{name}", delete(accounts::revoke_key));
+    let keys = guard.clone().always(keys);
     guard
         .around(data, get(metrics), Page::Gateway)
+        .merge(keys)
         .route("/readyz", get(ready))
         .layer(map_request(async |request: Request| {
             let checked = check_head(request.version(), request.uri(), request.headers());
@@ -63,10 +70,15 @@ async fn signals(State(gateway): Shared) -> Json<Signals> {
 }
 
 async fn metrics(State(gateway): Shared) -> Response {
-    anteroom_admin::metrics(gateway.telemetry.render(gateway.status()))
+    let store = gateway.storage.as_ref().map(|storage| storage.status());
+    anteroom_admin::metrics(gateway.telemetry.render(gateway.status(), store))
 }
 
 fn overview(gateway: &Gateway, pool: &str) -> serde_json::Value {
     let (config, status) = (&gateway.frontend.routing().config, gateway.status());
-    gateway.telemetry.overview(config, &status, &|also| gateway.scheduler.tenants(also), pool)
+    let mut overview =
+        gateway.telemetry.overview(config, &status, &|also| gateway.scheduler.tenants(also), pool);
+    (overview["usage"], overview["batches"]) =
+        gateway.storage.as_ref().map(|storage| storage.overview()).unwrap_or_default();
+    overview
 }

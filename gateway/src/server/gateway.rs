@@ -8,15 +8,18 @@ use tokio_rustls::TlsAcceptor;
 
 use super::limits::{Connections, ProcessLimits};
 use super::shutdown::ProcessState;
+use super::storage::{Opened, Storage};
 use super::tls;
-use crate::frontend::{Frontend, Keys, Tables};
-use crate::lifecycle::{Caller, Lifecycle, Pool, RoutingTable};
+use crate::frontend::{Frontend, Keys, Provider, Tables};
+use crate::lifecycle::{Lifecycle, Pool, RoutingTable};
 use crate::scheduler::Scheduler;
 use crate::telemetry::{Status, Telemetry};
 use crate::upstream::{BackendSet, Settings};
 
 pub struct Gateway {
-    pub frontend: Frontend,
+    pub frontend: Arc<Frontend>,
+    /// Present if there is a store.
+    pub storage: Option<Arc<Storage>>,
     pub scheduler: Arc<Scheduler>,
     pub telemetry: Arc<Telemetry>,
     pub process: ProcessState,
@@ -49,6 +52,7 @@ impl Loaded {
 /// The part of starting that can fail on the files a configuration names, for `check`.
 pub fn verify(config: &Config) -> anyhow::Result<()> {
     Loaded::new(config)?;
+    config.jwt.iter().try_for_each(Provider::verify)?;
     Scheduler::verify(config)
 }
 
@@ -59,15 +63,26 @@ impl Gateway {
         let instance = hex::encode(rand::random::<[u8; 8]>());
         let loaded = Loaded::new(&config)?;
         let scheduler = Arc::new(Scheduler::start(&config, &instance)?);
-        let telemetry = Arc::<Telemetry>::default();
-        let tables = apply(&mut config, Some(loaded.pools), &[], &scheduler, &telemetry);
+        let provider = config.jwt.as_ref().map(|jwt| Provider::start(jwt, None)).transpose()?;
+        let opened = config.store.as_ref().map(|it| Opened::new(it, limits.clients)).transpose()?;
+        let telemetry = Arc::new(Telemetry::new(opened.as_ref().map(|it| it.ledger.clone())));
+        let tables = apply(&mut config, Some(loaded.pools), &[], provider, &scheduler, &telemetry);
         let lifecycle = Arc::new(Lifecycle {
             scheduler: scheduler.clone(),
             body_memory: Arc::default(),
             routing: tables.routing.clone().into(),
         });
+        let store = opened.as_ref().map(|opened| opened.store.clone());
+        let frontend = Arc::new(Frontend::new(
+            tables,
+            lifecycle.clone(),
+            telemetry.clone(),
+            store,
+            limits.clients,
+        ));
         Ok(Self {
-            frontend: Frontend::new(tables, lifecycle.clone(), telemetry.clone(), limits.clients),
+            storage: opened.map(|opened| Storage::start(opened, frontend.clone())),
+            frontend,
             scheduler,
             telemetry,
             process: ProcessState::default(),
@@ -86,15 +101,19 @@ impl Gateway {
         let fixed = |config: &Config| {
             // `redis.replicas` is only a guess to start from, and changes as gateways are added.
             let redis = config.redis.clone().map(|redis| Redis { replicas: None, ..redis });
-            (config.listen, config.admin.listen, config.threads, config.tls.is_some(), redis)
+            let store = config.store.clone().map(|it| (it.path, it.url, it.max_running_rows));
+            (config.listen, config.admin.listen, config.threads, config.tls.is_some(), redis, store)
         };
         anyhow::ensure!(
             fixed(&config) == fixed(&current),
-            "changing `listen`, `admin.listen`, `threads` or `redis`, or turning `tls` on or off, needs a restart"
+            "changing `listen`, `admin.listen`, `threads`, `redis` or `store`, or turning `tls` on or off, needs a restart"
         );
         self.limits.fit(&mut config.http);
         let loaded = Loaded::new(&config)?;
-        self.put_into_effect(&mut config, Some(loaded.pools)).await;
+        let old = self.frontend.provider();
+        let provider =
+            config.jwt.as_ref().map(|it| Provider::start(it, old.as_ref())).transpose()?;
+        self.put_into_effect(&mut config, Some(loaded.pools), provider).await;
         self.tls.store(loaded.tls);
         *current = config;
         Ok(())
@@ -104,21 +123,30 @@ impl Gateway {
     pub async fn reread_credentials(&self) {
         let mut config = self.config.lock().await;
         if config.reread_credentials(&Host) {
-            self.put_into_effect(&mut config, None).await;
+            self.put_into_effect(&mut config, None, self.frontend.provider()).await;
         }
     }
 
-    async fn put_into_effect(&self, config: &mut Config, pools: Option<Vec<Settings>>) {
+    async fn put_into_effect(
+        &self,
+        config: &mut Config,
+        pools: Option<Vec<Settings>>,
+        provider: Option<Arc<Provider>>,
+    ) {
         let mut routing = self.lifecycle.routing.write().await;
-        let tables = apply(config, pools, &routing.pools, &self.scheduler, &self.telemetry);
+        let tables =
+            apply(config, pools, &routing.pools, provider, &self.scheduler, &self.telemetry);
         *routing = tables.routing.clone();
         self.frontend.reconfigure(tables);
     }
 
-    /// Resolves when every backend has been probed once, and the gateway knows its share of each limit.
+    /// Resolves when every backend has been probed and the store tried once, and the gateway knows its share of each limit.
     pub async fn warmed_up(&self) {
         self.frontend.routing().probed().await;
         self.scheduler.warmed_up().await;
+        if let Some(storage) = &self.storage {
+            storage.warmed_up().await;
+        }
     }
 
     pub fn status(&self) -> Status {
@@ -138,6 +166,7 @@ fn apply(
     config: &mut Config,
     settings: Option<Vec<Settings>>,
     old_pools: &[Pool],
+    provider: Option<Arc<Provider>>,
     scheduler: &Arc<Scheduler>,
     telemetry: &Telemetry,
 ) -> Tables {
@@ -157,14 +186,9 @@ fn apply(
         Some(settings) => handles.pools.iter().zip(settings).map(set_of).collect(),
         None => old_pools.iter().map(|pool| (pool.id, pool.backends.clone())).collect(),
     };
-    let mut keys = Keys::new(config);
-    for (tenant, handles) in config.tenants.iter().zip(handles.keys) {
-        for (digest, caller) in Caller::all_of(tenant, handles, config, telemetry) {
-            keys.insert(digest, caller);
-        }
-    }
+    let keys = Keys::new(config, handles.keys, telemetry);
     let tenants = std::mem::take(&mut config.tenants);
     let routing = RoutingTable::new(config.clone(), tenants.len(), backends);
     config.tenants = tenants;
-    Tables::new(keys, Arc::new(routing))
+    Tables::new(keys, Arc::new(routing), provider)
 }

@@ -3,6 +3,7 @@
 //! pingora owns the listening sockets and the threads that serve them: `threads` for clients
 //! and one for the admin port. One more thread runs timers and probes, and another reloads.
 
+mod accounts;
 mod admin;
 mod connection;
 mod gateway;
@@ -10,6 +11,7 @@ mod limits;
 mod linger;
 mod reload;
 mod shutdown;
+mod storage;
 mod tls;
 mod watchdog;
 
@@ -42,6 +44,8 @@ pub struct Launch {
     pub path: Option<PathBuf>,
     /// Takes the listeners over from a running gateway.
     pub upgrade: bool,
+    /// A folder to remove when a signal ends the process.
+    pub scratch: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +59,7 @@ pub fn serve(
     launch: Launch,
     on_ready: impl FnOnce(Addresses) + Send + 'static,
 ) -> anyhow::Result<()> {
-    let Launch { config, path, upgrade } = launch;
+    let Launch { config, path, upgrade, scratch } = launch;
     anyhow::ensure!(
         !upgrade || config.upgrade_socket.is_some(),
         "--upgrade needs `upgrade_socket` in the configuration"
@@ -84,7 +88,7 @@ pub fn serve(
     let gateway = Arc::new(Gateway::new(config, limits)?);
     let mut server = Server::new_with_opt_and_conf(Opt { upgrade, ..Opt::default() }, settings);
     let shutdown_signal =
-        Box::new(shutdown::listen(gateway.clone(), server.watch_execution_phase())?);
+        Box::new(shutdown::listen(gateway.clone(), server.watch_execution_phase(), scratch)?);
     // Reloads get a thread of their own: a large file takes seconds, and the allocator keeps its memory
     // for the thread that freed it.
     let (reloads, runtime) = (reload::watch(gateway.clone(), path)?, background.handle().clone());
@@ -116,6 +120,7 @@ pub fn serve(
             accepting(address).await;
         }
         gateway.process.advance(Phase::Serving);
+        gateway.storage.iter().for_each(|storage| storage.start_batches());
         let admin = addresses.admin.map(|address| address.to_string());
         tracing::info!(listen = %addresses.listen, admin, max_connections = limits.clients.min(gateway.frontend.routing().config.http.max_connections as usize), "ready");
         on_ready(addresses);

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::future::OptionFuture;
 use pingora_core::server::{ExecutionPhase, ShutdownSignal, ShutdownSignalWatch};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, broadcast};
@@ -77,6 +78,7 @@ impl ShutdownSignalWatch for Handover {
 pub fn listen(
     gateway: Arc<Gateway>,
     mut pingora: broadcast::Receiver<ExecutionPhase>,
+    scratch: Option<std::path::PathBuf>,
 ) -> std::io::Result<Handover> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut quit = signal(SignalKind::quit())?;
@@ -87,6 +89,7 @@ pub fn listen(
         let (process, requests) = (&gateway.process, || gateway.telemetry.active_requests());
         let drain = async {
             let quits = tokio::select! { _ = terminate.recv() => false, _ = quit.recv() => true };
+            gateway.storage.iter().for_each(|storage| storage.stop_batches());
             let config = &gateway.frontend.routing().config;
             if quits && config.upgrade_socket.is_some() {
                 tracing::info!("handing over the listeners");
@@ -129,7 +132,10 @@ pub fn listen(
             }
         };
         tokio::select! { () = drain => {}, _ = interrupt.recv() => {} }
-        let _ = tokio::time::timeout(FLUSH_TIME, gateway.scheduler.leave()).await;
+        let redis = tokio::time::timeout(FLUSH_TIME, gateway.scheduler.leave());
+        let store = OptionFuture::from(gateway.storage.as_ref().map(|storage| storage.leave()));
+        let _ = tokio::join!(redis, store);
+        let _ = scratch.map(std::fs::remove_dir_all);
         tracing::info!(unfinished = requests(), "exiting");
         gateway.telemetry.close();
         anteroom_admin::STDERR.close();

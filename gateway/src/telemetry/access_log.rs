@@ -71,7 +71,7 @@ impl AccessLog {
             client_request_id: record.client_id.as_deref(),
             route: record.route,
             tenant: record.caller.as_ref().map(|caller| &*caller.tenant),
-            key: record.caller.as_ref().map(|caller| caller.key.as_str()),
+            key: record.caller.as_ref().map(|caller| &*caller.key),
             class: record.class.as_deref(),
             pool: record.pool.as_deref(),
             model: record.model.as_deref(),

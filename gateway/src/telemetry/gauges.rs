@@ -10,7 +10,7 @@ use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
 
-use super::{Status, Telemetry};
+use super::{BudgetUse, Status, StoreStatus, Telemetry};
 
 /// A metric's name, help and type, and how to read it from a row.
 type Column<T> = (&'static str, &'static str, MetricType, fn(&T) -> Option<f64>);
@@ -87,8 +87,12 @@ const BOTTLENECK: Column<()> =
         Some(1.0)
     });
 
+const BUDGET_USED: Column<BudgetUse> =
+    ("budget_used_ratio", "The part of a budget that is used", Gauge, |it| Some(it.fraction));
+
 #[derive(Debug)]
 struct Snapshot {
+    budgets: Vec<BudgetUse>,
     pools: Vec<PoolSignals>,
     draining_pools: Vec<(String, Vec<BackendSignals>)>,
     process: Vec<(&'static str, &'static str, MetricType, f64)>,
@@ -96,7 +100,7 @@ struct Snapshot {
 
 impl Telemetry {
     /// The `/metrics` page.
-    pub fn render(&self, status: Status) -> Result<String, fmt::Error> {
+    pub fn render(&self, status: Status, store: Option<StoreStatus>) -> Result<String, fmt::Error> {
         let (active, dropped) = (self.active_requests() as f64, self.access_log.dropped() as f64);
         let mut process = vec![
             ("connections", "Open client connections", Gauge, status.connections as f64),
@@ -125,8 +129,29 @@ impl Telemetry {
                 ),
             ]);
         }
+        if let Some(StoreStatus { is_up, unwritten, dropped, rows_left, late_batches, .. }) = store
+        {
+            process.extend([
+                ("store_up", "1 while the store answers", Gauge, u8::from(is_up).into()),
+                ("usage_unwritten", "Entries that wait for the store", Gauge, unwritten as f64),
+                ("usage_dropped_requests", "Charges that were lost", Counter, dropped as f64),
+                (
+                    "batch_rows_left",
+                    "Rows with no result, on all gateways",
+                    Gauge,
+                    rows_left as f64,
+                ),
+                (
+                    "batches_late",
+                    "Batches that would miss their window",
+                    Gauge,
+                    late_batches as f64,
+                ),
+            ]);
+        }
         let mut live = Registry::with_prefix("anteroom");
         live.register_collector(Box::new(Snapshot {
+            budgets: store.map_or(Vec::new(), |store| store.budgets),
             pools: status.pools,
             draining_pools: status.draining_pools,
             process,
@@ -181,6 +206,11 @@ impl Collector for Snapshot {
                     .map(|backend| (vec![own, ("backend", &backend.name)], backend)),
             );
         }
+        let budgets = self.budgets.iter().map(|it| {
+            let values = [&*it.tenant, &it.key, it.period, it.unit];
+            (["tenant", "key", "period", "unit"].into_iter().zip(values).collect(), it)
+        });
+        table(&mut encoder, &[BUDGET_USED], &Vec::from_iter(budgets))?;
         table(&mut encoder, &BY_POOL, &pools)?;
         table(&mut encoder, &BY_CLASS, &classes)?;
         let removed = self.draining_pools.iter().map(|(name, backends)| (name, backends));

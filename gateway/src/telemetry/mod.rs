@@ -13,13 +13,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::Se
 
 use anteroom_admission::{BackendSignals, PoolSignals, Seconds};
 use anteroom_config::Config;
+use anteroom_store::Ledger;
 use parking_lot::Mutex;
 
 use self::access_log::AccessLog;
 use self::activity::Activity;
 use self::metrics::Metrics;
 pub use self::overview::TenantLoad;
-pub use self::record::{Identity, Outcome, Record};
+pub use self::record::{Identity, Outcome, Record, Watcher};
 use self::timeline::Timeline;
 
 #[derive(Default)]
@@ -28,6 +29,8 @@ pub struct Telemetry {
     access_log: AccessLog,
     logs_requests: AtomicBool,
     activity: Activity,
+    /// Present if there is a store.
+    ledger: Option<Arc<Ledger>>,
     timeline: Mutex<Timeline>,
     /// How many [`Record`]s exist.
     active_requests: AtomicUsize,
@@ -43,6 +46,27 @@ pub struct Status {
     pub redis: Option<RedisStatus>,
 }
 
+pub struct StoreStatus {
+    pub is_up: bool,
+    /// Entries of usage that wait to be written, and charges that there was no room for.
+    pub unwritten: usize,
+    pub dropped: u64,
+    pub budgets: Vec<BudgetUse>,
+    /// Of all gateways' batches.
+    pub rows_left: i64,
+    pub late_batches: usize,
+}
+
+#[derive(Debug)]
+pub struct BudgetUse {
+    pub tenant: String,
+    /// Empty for a budget of the whole tenant.
+    pub key: String,
+    pub period: &'static str,
+    pub unit: &'static str,
+    pub fraction: f64,
+}
+
 #[derive(Clone, Copy)]
 pub struct RedisStatus {
     /// The gateway is doing without Redis.
@@ -55,6 +79,14 @@ pub struct RedisStatus {
 }
 
 impl Telemetry {
+    pub fn new(ledger: Option<Arc<Ledger>>) -> Self {
+        Self { ledger, ..Self::default() }
+    }
+
+    pub fn ledger(&self) -> Option<&Ledger> {
+        self.ledger.as_deref()
+    }
+
     pub fn configure(&self, config: &Config) {
         self.logs_requests.store(config.access_log, Relaxed);
         let classes = config.classes.iter().map(|class| &class.name);
@@ -62,7 +94,7 @@ impl Telemetry {
     }
 
     /// How a key appears in logs and metrics.
-    pub fn identity(&self, tenant: &Arc<str>, key: String) -> Arc<Identity> {
+    pub fn identity(&self, tenant: &Arc<str>, key: Arc<str>) -> Arc<Identity> {
         Arc::new(Identity { tenant: tenant.clone(), label: self.metrics.tenant_label(tenant), key })
     }
 
@@ -96,6 +128,11 @@ impl Telemetry {
     }
 
     fn emit(&self, record: &Record, outcome: Outcome) {
+        match (&record.watcher, &self.ledger) {
+            (Some(watcher), _) => watcher.ended(record, outcome, record.charge()),
+            (None, Some(ledger)) => record.charge().into_iter().for_each(|it| ledger.charge(it)),
+            (None, None) => {}
+        }
         self.metrics.count(record, outcome);
         self.activity.count(record, outcome);
         if self.logs_requests.load(Relaxed) {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anteroom_admission::{Bottleneck, Quota, Seconds, Settlement};
 use anteroom_config::Price;
+use anteroom_store::{Account, Charge, Ledger, Span, Tally};
 use http::StatusCode;
 use tokio::time::Instant;
 
@@ -24,6 +25,7 @@ impl Outcome {
     /// The backend reported overload inside a stream that had already begun.
     pub const BACKEND_OVERLOADED: Self = Self("backend_overloaded");
     pub const BACKEND_ERROR: Self = Self("backend_error");
+    pub const BUDGET_EXHAUSTED: Self = Self("budget_exhausted");
     /// Only as a dry run's prediction: the request would have waited, and then run.
     pub const WOULD_QUEUE: Self = Self("queued");
 
@@ -53,7 +55,14 @@ pub struct Identity {
     pub tenant: Arc<str>,
     /// The tenant's label in metrics, which tenants beyond a bound share.
     pub(super) label: Arc<str>,
-    pub(super) key: String,
+    pub key: Arc<str>,
+}
+
+/// Follows the request of a batch row. It gets the charge in place of the ledger, to write it with the result.
+pub trait Watcher: Send + Sync {
+    /// The request has been given a backend.
+    fn started(&self, record: &Record);
+    fn ended(&self, record: &Record, outcome: Outcome, charge: Option<Charge>);
 }
 
 /// It holds nothing that a client wrote but `client_id`.
@@ -91,6 +100,7 @@ pub struct Record {
     pub settlement: Settlement,
     /// If none is set by the end, the client left or timed out.
     pub outcome: Option<Outcome>,
+    pub watcher: Option<Arc<dyn Watcher>>,
 }
 
 impl Record {
@@ -120,7 +130,25 @@ impl Record {
             quota: Quota::default(),
             settlement: Settlement::default(),
             outcome: None,
+            watcher: None,
         })
+    }
+
+    pub fn ledger(&self) -> Option<&Ledger> {
+        self.telemetry.ledger()
+    }
+
+    /// What it adds to usage, at the price that held when it began. `None` if no backend took it.
+    pub(super) fn charge(&self) -> Option<Charge> {
+        let Settlement { requests, prompt, cached, output, .. } = self.settlement;
+        let caller = self.caller.as_ref().filter(|_| requests > 0)?;
+        let account = Account {
+            hour: Span::Hour.start(anteroom_store::now()),
+            tenant: caller.tenant.clone(),
+            key: caller.key.clone(),
+            model: self.billed_as.clone().unwrap_or_default(),
+        };
+        Some((account, Tally::of_request([prompt, cached, output], self.price)))
     }
 }
 
@@ -132,6 +160,11 @@ impl Drop for Record {
         });
         if self.hides_cache {
             self.settlement.cached = 0;
+        }
+        // A batch row pays only for the attempt that answers it.
+        if self.watcher.is_some() && ![Outcome::OK, Outcome::BACKEND_REJECTED].contains(&outcome) {
+            self.settlement =
+                Settlement { requests: 0, prompt: 0, cached: 0, output: 0, ..self.settlement };
         }
         self.telemetry.emit(self, outcome);
         self.telemetry.active_requests.fetch_sub(1, SeqCst);

@@ -2,7 +2,9 @@
 
 mod backend;
 mod browser;
+mod database;
 mod gateway;
+mod jobs;
 mod kubelet;
 mod kubernetes;
 mod redis;
@@ -17,7 +19,9 @@ use std::time::{Duration, Instant};
 
 pub use backend::*;
 pub use browser::*;
+pub use database::*;
 pub use gateway::*;
+pub use jobs::*;
 pub use kubelet::*;
 pub use kubernetes::*;
 pub use redis::*;
@@ -80,6 +84,12 @@ impl Lines {
 
     pub fn all(&self) -> Vec<String> {
         self.0.lock().unwrap().clone()
+    }
+
+    /// Returns when the process has closed this output, and all of it has been read.
+    pub async fn ended(&self) {
+        eventually("the output to end", async || (Arc::strong_count(&self.0) == 1).then_some(()))
+            .await;
     }
 
     pub async fn containing(&self, text: &str) -> String {

@@ -19,7 +19,7 @@ use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::lifecycle::{Call, Caller, Lifecycle, ReplyBody, RoutingTable};
+use crate::lifecycle::{Call, Caller, Lifecycle, Origin, ReplyBody, RoutingTable, Tenancy};
 use crate::scheduler::Scheduler;
 use crate::telemetry::{Outcome, Record, Telemetry};
 use crate::upstream::{BackendSet, Settings};
@@ -73,14 +73,10 @@ tenants: [{{name: anonymous, limits: {{tokens_per_minute: 1, burst_tokens: {BURS
         let pool = handles.pools[0];
         let backends = BackendSet::start(pool, scheduler.clone(), settings);
         let routing = Arc::new(RoutingTable::new(config, 1, vec![(pool, backends)]));
-        let (_, caller) = Caller::all_of(
-            &routing.config.tenants[0],
-            handles.keys.remove(0),
-            &routing.config,
-            &telemetry,
-        )
-        .next()
-        .unwrap();
+        let (config, handle) = (&routing.config, handles.keys[0].remove(0));
+        let (tenant, key) =
+            (Tenancy::new(&config.tenants[0], config), config.tenants[0].keys[0].clone());
+        let caller = Caller::new(&tenant, key, Origin::File, handle, config, &telemetry);
         let lifecycle = Arc::new(Lifecycle {
             scheduler,
             body_memory: Arc::default(),
