@@ -158,7 +158,7 @@ impl Ledger {
     }
 
     /// Writes a delivery of charges, and reads what all gateways have written. It may fail or be cancelled at
-    /// any point, and nothing is lost or counted twice. Returns whether a whole delivery is still waiting.
+    /// any point, and nothing is lost or counted twice. Returns whether charges from before the call are left.
     pub async fn exchange(&self, now: Time, store: &Store) -> Result<bool> {
         let mut exchange = self.exchange.lock().await;
         let (delivery, is_repeat) = {

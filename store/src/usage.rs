@@ -18,6 +18,7 @@ pub(crate) const WHOLE_TENANT: &str = "";
 /// A backend may report any number of tokens. Counting at most this many keeps sums within 64 bits.
 const MAX_TOKENS: u64 = 1 << 32;
 const MAX_COST: u128 = 1_000_000_000 * Amount::UNIT;
+const MAX_MODEL_BYTES: usize = 512;
 const MILLION: u128 = 1_000_000;
 
 pub(crate) const COUNTS: [&str; 6] = [
@@ -143,6 +144,11 @@ impl Write<'_> {
         type Sums<'a> = HashMap<(Span, Time, &'a str, &'a str, &'a str), Tally>;
         let (mut usage, mut totals) = (Sums::default(), Sums::default());
         for (Account { hour, tenant, key, model }, tally) in charges {
+            // A backend may call its model anything. A name that PostgreSQL refused would block all usage.
+            let model = model[..model.floor_char_boundary(MAX_MODEL_BYTES)]
+                .split('\0')
+                .next()
+                .unwrap_or("");
             for span in Span::ALL {
                 let start = span.start(*hour);
                 usage.entry((span, start, tenant, key, model)).or_default().add(tally);

@@ -139,6 +139,39 @@ async fn rows_outwait_refusals_and_a_stopped_batch_keeps_what_it_has() {
 }
 
 #[tokio::test]
+async fn rows_wait_for_their_own_model_and_fail_alone_or_with_their_key() {
+    let (database, mut backend) = (Database::sqlite(), Backend::start().await);
+    let health = backend.health.clone();
+    *health.lock().unwrap() = 503;
+    let pools = json!([
+        {"name": "p", "models": ["m"], "backends": [backend.url], "max_concurrency_per_backend": 1},
+        {"name": "q", "models": ["n"], "backends": [answering().await]},
+    ]);
+    let patch = json!({"pools": pools, "models": [{"name": "m", "fallbacks": ["n"]}]});
+    let gateway = Gateway::start(&database.config("", patch)).await;
+    let key = gateway.issue(json!({"tenant": "a", "name": "jobs"})).await;
+    let path = gateway.submit(&key, CHAT, &chats(30)).await;
+    let outcome = async |outcome| gateway.metric("requests_total", &[("outcome", outcome)]).await;
+    eventually("a refusal", async || (outcome("no_backend").await > 0.0).then_some(())).await;
+    *health.lock().unwrap() = 200;
+    backend.next().await.ok();
+    gateway.batch_when("a", &path, |batch| batch["request_counts"]["completed"] == 1).await;
+    let running = backend.next().await;
+    gateway.command("keys revoke --tenant a --name jobs").unwrap();
+    gateway.batch_when("a", &path, |batch| batch["request_counts"]["failed"] == 28).await;
+    running.ok();
+    let [output, errors] = gateway.results("a", &path, "completed").await;
+    assert_eq!((output.len(), codes(&errors)), (2, vec!["401 invalid_api_key".into()]));
+
+    let path = gateway.submit("a", CHAT, &chats(1)).await;
+    for _ in 0..3 {
+        backend.next().await.answer(500, json!({}));
+    }
+    assert_eq!(codes(&gateway.results("a", &path, "completed").await[1]), ["502 backend_error"]);
+    assert_eq!(gateway.stored_usage().await, usage_of(2));
+}
+
+#[tokio::test]
 async fn tenants_take_turns_with_a_few_rows_each_in_the_queue() {
     let (database, mut backend) = (Database::sqlite(), Backend::start().await);
     let gateway = Gateway::start(&database.config(&backend.url, one_slot(json!({})))).await;

@@ -109,7 +109,11 @@ impl Prepared {
             backend_mark,
             conversation: &conversation,
         };
-        let choices = routing.choices(caller, &ask)?;
+        let mut choices = routing.choices(caller, &ask)?;
+        if record.watcher.is_some() {
+            // A batch row has hours to wait for its own model, so it takes no fallback.
+            choices.truncate(1);
+        }
         let mut untried =
             choices.into_iter().filter(|it| !tried.contains(&(it.pool.id, it.model.clone())));
         let Some(choice) = untried.next() else { return Ok(None) };

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use anteroom_store::{Ledger, Spent, Standing, Store, now, rfc3339, timed};
+use anteroom_store::{Account, Charge, Ledger, Spent, Standing, Store, now, rfc3339, timed};
 use anyhow::Context;
+use futures_util::future::join3;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
@@ -33,6 +34,7 @@ pub struct Opened {
     pub ledger: Arc<Ledger>,
     runtime: Runtime,
     max_running_rows: u32,
+    has_answered: bool,
 }
 
 pub struct Storage {
@@ -41,6 +43,7 @@ pub struct Storage {
     runner: Arc<Runner>,
     batches: TaskTracker,
     stop_batches: CancellationToken,
+    stop_polling: CancellationToken,
     is_up: AtomicBool,
     /// How many of usage and keys have been tried once.
     attempts: watch::Sender<u8>,
@@ -56,15 +59,15 @@ impl Opened {
             let store = Store::new(config)?;
             match timed(store.open()).await {
                 Err(error) if error.is_permanent => Err(error),
-                _ => Ok(Arc::new(store)),
+                opened => Ok((Arc::new(store), opened.is_ok())),
             }
         };
         let name = config.path.as_ref().map_or("`store.url`".into(), |path| path.to_string_lossy());
-        let store =
+        let (store, has_answered) =
             runtime.block_on(open).with_context(|| format!("cannot use the store at {name}"))?;
         let max_running_rows =
             usize::from(config.max_running_rows.get()).min(max_requests.div_ceil(2)) as u32;
-        Ok(Self { store, ledger: Arc::default(), runtime, max_running_rows })
+        Ok(Self { store, ledger: Arc::default(), runtime, max_running_rows, has_answered })
     }
 }
 
@@ -76,19 +79,24 @@ impl Storage {
             frontend,
             batches: TaskTracker::new(),
             stop_batches: CancellationToken::new(),
+            stop_polling: CancellationToken::new(),
             is_up: true.into(),
             attempts: watch::Sender::new(0),
         });
-        let runtime = &this.opened.runtime;
-        runtime.spawn(this.clone().exchange_usage());
-        runtime.spawn(this.clone().follow_keys());
-        runtime.spawn(this.clone().sweep());
+        let polls =
+            join3(this.clone().exchange_usage(), this.clone().follow_keys(), this.clone().sweep());
+        this.opened.runtime.spawn(this.stop_polling.clone().run_until_cancelled_owned(polls));
         this
     }
 
-    /// Resolves when keys and totals have been asked for once, whatever came of it.
+    /// Resolves when keys and totals have been asked for once, whatever came of it. A store that is down is not
+    /// waited for.
     pub async fn warmed_up(&self) {
-        let _ = self.attempts.subscribe().wait_for(|&attempts| attempts == 2).await;
+        let _ = self
+            .attempts
+            .subscribe()
+            .wait_for(|&attempts| attempts == 2 || !self.opened.has_answered)
+            .await;
     }
 
     /// Call once the gateway knows its backends.
@@ -105,12 +113,14 @@ impl Storage {
 
     async fn exchange_usage(self: Arc<Self>) {
         let Opened { store, ledger, .. } = &self.opened;
+        let mut logged = String::new();
         for round in 0_u64.. {
             let result = timed(ledger.exchange(now(), store)).await;
             let was_up = self.is_up.swap(result.is_ok(), Relaxed);
             match &result {
                 Ok(_) if !was_up => tracing::info!("the store is back"),
-                Err(why) if was_up || round % 100 == 0 => {
+                Err(why) if was_up || why.to_string() != logged => {
+                    logged = why.to_string();
                     tracing::error!(%why, "the store is down; requests are served, and usage is kept");
                 }
                 _ => {}
@@ -153,10 +163,13 @@ impl Storage {
     pub async fn leave(&self) {
         let Opened { store, ledger, .. } = &self.opened;
         self.stop_batches();
+        self.stop_polling.cancel();
         let usage = async {
             while ledger.backlog().0 > 0 {
-                if ledger.exchange(now(), store).await.is_err() {
-                    sleep(SYNC_INTERVAL).await;
+                match ledger.exchange(now(), store).await {
+                    Ok(true) => {}
+                    Ok(false) => break,
+                    Err(_) => sleep(SYNC_INTERVAL).await,
                 }
             }
         };
@@ -165,7 +178,7 @@ impl Storage {
             store.close().await;
         };
         let _ = timeout(LAST_WRITE_TIME, all).await;
-        let describe = |(of, usage): anteroom_store::Charge| json!({"hour": rfc3339(of.hour), "tenant": of.tenant, "key": of.key, "model": of.model, "usage": usage});
+        let describe = |(Account { hour, tenant, key, model }, usage): Charge| json!({"hour": rfc3339(hour), "tenant": tenant, "key": key, "model": model, "usage": usage});
         let unwritten = Vec::from_iter(ledger.unwritten().into_iter().map(describe));
         if !unwritten.is_empty() {
             tracing::error!(usage = %json!(unwritten), "stopping with usage that the store has not confirmed");

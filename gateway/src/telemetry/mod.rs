@@ -20,7 +20,7 @@ use self::access_log::AccessLog;
 use self::activity::Activity;
 use self::metrics::Metrics;
 pub use self::overview::TenantLoad;
-pub use self::record::{Identity, Outcome, Record, Watcher};
+pub use self::record::{Identity, Outcome, Record, RequestId, Watcher};
 use self::timeline::Timeline;
 
 #[derive(Default)]

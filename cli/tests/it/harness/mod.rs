@@ -190,7 +190,9 @@ pub async fn mock(flags: &[&str]) -> (Process, String) {
 }
 
 pub fn demo() -> Process {
-    Process::start(&mut anteroom(&["demo", "--port", "0", "--admin-port", "0", "--duration", "3m"]))
+    let mut demo = anteroom(&["demo", "--port", "0", "--admin-port", "0", "--duration", "3m"]);
+    // A demo that is killed leaves its store behind.
+    Process::start(demo.env("TMPDIR", env!("CARGO_TARGET_TMPDIR")))
 }
 
 /// An address on which nothing listens.

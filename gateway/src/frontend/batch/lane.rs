@@ -2,7 +2,7 @@
 //! winding it up.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use anteroom_protocol::Route;
@@ -42,8 +42,15 @@ pub struct Lane {
     pub throttle: Throttle,
     /// Rows that have started and have no result yet.
     pub running: AtomicUsize,
+    /// Whether any row of the batch is known to have succeeded.
+    pub has_succeeded: AtomicBool,
+    places: Arc<Semaphore>,
     /// The lines that are claimed and whose result is not written.
     held: Mutex<HashSet<i64>>,
+}
+
+fn weight(bytes: usize, unit: usize, most: u32) -> u32 {
+    most.min(1 + (bytes / unit) as u32)
 }
 
 /// Asks the store until it answers.
@@ -60,7 +67,23 @@ async fn insist<T, F: Future<Output = anteroom_store::Result<T>>>(work: impl Fn(
 impl Lane {
     pub fn new(runner: Arc<Runner>, batch: &Batch) -> Arc<Self> {
         let (throttle, running, held) = Default::default();
-        Arc::new(Self { runner, batch: batch.clone(), throttle, running, held })
+        let (has_succeeded, places) =
+            ((batch.completed > 0).into(), Semaphore::new(WAITING_ROWS as usize).into());
+        Arc::new(Self {
+            runner,
+            batch: batch.clone(),
+            throttle,
+            running,
+            has_succeeded,
+            places,
+            held,
+        })
+    }
+
+    /// Waits for a place among the waiting rows, for a row of this size.
+    pub async fn place(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        let places = weight(bytes, BYTES_PER_PLACE, WAITING_ROWS);
+        self.places.clone().acquire_many_owned(places).await.ok()
     }
 
     /// Ends when the batch has, or when the sender of `updates` is dropped.
@@ -95,7 +118,6 @@ impl Lane {
             self.validate(route).await;
             updates.changed().await.ok()?;
         }
-        let waiting = Arc::new(Semaphore::new(WAITING_ROWS as usize));
         let (mut tasks, mut size) = (JoinSet::new(), CLAIM_ROWS.0);
         loop {
             let (rows, began) = (self.claim(size).await, Instant::now());
@@ -103,12 +125,9 @@ impl Lane {
                 updates.changed().await.ok()?;
             }
             for row in rows {
-                let weight = |unit, most: u32| most.min(1 + (row.body.len() / unit) as u32);
-                let place =
-                    waiting.clone().acquire_many_owned(weight(BYTES_PER_PLACE, WAITING_ROWS));
-                let place = place.await.ok()?;
-                let share = weight(BYTES_PER_ROW, self.runner.max_capacity);
+                let share = weight(row.body.len(), BYTES_PER_ROW, self.runner.max_capacity);
                 let share = self.runner.capacity.clone().acquire_many_owned(share).await.ok()?;
+                let place = self.place(row.body.len()).await;
                 let (lane, results) = (self.clone(), results.clone());
                 tasks.spawn(async move {
                     _ = results.send((row::run(lane, route, row, place).await, share))

@@ -18,11 +18,15 @@ use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::lane::Lane;
-use crate::lifecycle::{CLASS, Call, Origin, RETRY_COUNT, Rejection, whole_body};
-use crate::telemetry::{Outcome, Record, Watcher};
+use crate::lifecycle::{
+    CLASS, Call, Caller, Origin, RETRY_COUNT, Rejection, RoutingTable, whole_body,
+};
+use crate::telemetry::{Outcome, Record, RequestId, Watcher};
 
 /// A row whose backend fails this often goes to the error file.
 const MAX_FAILURES: u32 = 3;
+/// The wait after a failure, times the number of failures.
+const FAILURE_WAIT: Seconds = 0.5;
 const RETRY_WAIT: (Seconds, Seconds) = (0.02, 5.0);
 const MAX_REPLY_BYTES: usize = 256 << 20;
 /// The part of each rate limit's bucket that rows leave for the tenant's other requests.
@@ -58,7 +62,7 @@ impl Throttle {
 /// What a row holds and has learned, which its attempts' records change.
 struct Progress {
     lane: Arc<Lane>,
-    /// Its place among the lane's waiting rows, and its turn under the throttle. It has both until it starts.
+    /// Its place among the lane's waiting rows, and its turn under the throttle. It gives both up when it starts.
     place: Option<OwnedSemaphorePermit>,
     turn: Option<OwnedMutexGuard<()>>,
     has_started: bool,
@@ -71,6 +75,9 @@ struct Ending {
     retry_after: Option<Seconds>,
     charge: Option<Charge>,
 }
+
+const UNFINISHED: Ending =
+    Ending { outcome: Outcome::BACKEND_ERROR, retry_after: None, charge: None };
 
 impl Watcher for Mutex<Progress> {
     fn started(&self, record: &Record) {
@@ -100,28 +107,60 @@ impl Watcher for Mutex<Progress> {
     }
 }
 
+/// What one attempt gave.
+struct Attempt {
+    status: StatusCode,
+    request_id: RequestId,
+    /// `None` if it broke off.
+    reply: Option<Bytes>,
+}
+
+/// Sends the row once, as its key. If that is gone, the reply is a 401.
+async fn attempt(
+    lane: &Lane,
+    route: Route,
+    found: Option<(Arc<Caller>, Arc<RoutingTable>)>,
+    (body, is_retry): (Bytes, bool),
+    mut record: Box<Record>,
+) -> Attempt {
+    let request_id = record.id;
+    let response = match found {
+        Some((caller, routing)) => {
+            let lowest = routing.config.classes.last().map(|class| class.name.as_bytes());
+            let class = lowest.and_then(|name| HeaderValue::from_bytes(name).ok());
+            let mut headers = HeaderMap::from_iter(class.map(|class| (CLASS, class)));
+            headers.insert(RETRY_COUNT, u16::from(is_retry).into());
+            record.caller = Some(caller.identity.clone());
+            let call = Call { caller, route, routing, headers };
+            lane.runner.frontend.lifecycle.clone().respond(call, Full::new(body), record).await
+        }
+        None => {
+            record.outcome = Some(Rejection::InvalidKey.outcome());
+            Rejection::InvalidKey.response(route.api.dialect(), &mut record).map(whole_body)
+        }
+    };
+    let status = response.status();
+    let reply = Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await;
+    Attempt { status, request_id, reply: reply.ok().map(|reply| reply.to_bytes()) }
+}
+
 pub async fn run(
     lane: Arc<Lane>,
     route: Route,
     row: Row,
-    place: OwnedSemaphorePermit,
+    place: Option<OwnedSemaphorePermit>,
 ) -> RowResult {
     let (frontend, batch) = (&lane.runner.frontend, &lane.batch);
     let (origin, body) = (Origin::named(&batch.key_origin), Bytes::from(row.body));
-    let progress = Progress {
-        lane: lane.clone(),
-        place: Some(place),
-        turn: None,
-        has_started: false,
-        ending: None,
-    };
+    let progress =
+        Progress { lane: lane.clone(), place, turn: None, has_started: false, ending: None };
     let (progress, mut failures, mut is_retry) = (Arc::new(Mutex::new(progress)), 0, false);
     loop {
         let turn = lane.throttle.wait().await;
         let found = frontend.caller_named(origin, (&batch.tenant, &batch.key));
         let delay = if origin == Origin::Issued { ISSUED_KEY_DELAY } else { CONFIGURATION_DELAY };
-        if found.is_none() && (now() < batch.created_at + delay || !frontend.directory.is_loaded())
-        {
+        let is_known = found.is_some();
+        if !is_known && (now() < batch.created_at + delay || !frontend.directory.is_loaded()) {
             sleep(Duration::from_secs(1)).await;
             continue;
         }
@@ -130,57 +169,48 @@ pub async fn run(
         record.route = route.path;
         record.watcher = Some(progress.clone());
         record.client_id = Some(format!("{}:{}", batch.id, row.line));
-        let (request_id, is_known) = (record.id, found.is_some());
-        let response = match found {
-            Some((caller, routing)) => {
-                let mut headers = HeaderMap::new();
-                let lowest = routing.config.classes.last().map(|class| class.name.as_bytes());
-                headers
-                    .extend(lowest.and_then(|it| Some((CLASS, HeaderValue::from_bytes(it).ok()?))));
-                headers.insert(RETRY_COUNT, u16::from(is_retry).into());
-                record.caller = Some(caller.identity.clone());
-                let call = Call { caller, route, routing, headers };
-                frontend.lifecycle.clone().respond(call, Full::new(body.clone()), record).await
-            }
-            None => {
-                record.outcome = Some(Rejection::InvalidKey.outcome());
-                let response = Rejection::InvalidKey.response(route.api.dialect(), &mut record);
-                drop(record);
-                response.map(whole_body)
-            }
-        };
-        let status = response.status();
-        let reply = Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await.ok();
-        let ending = progress.lock().ending.take();
+        let Attempt { status, request_id, reply } =
+            attempt(&lane, route, found, (body.clone(), is_retry), record).await;
+
+        let Ending { outcome, retry_after, charge } =
+            progress.lock().ending.take().unwrap_or(UNFINISHED);
         let has_failed = reply.is_none()
             || matches!(status, StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT)
             // A reload has removed the key on the way. It may have added it again.
             || (is_known && status == StatusCode::UNAUTHORIZED);
         failures += u32::from(has_failed);
-        let wait = match &ending {
-            _ if has_failed => (failures < MAX_FAILURES).then_some(failures.into()),
-            Some(Ending { outcome: Outcome::BUDGET_EXHAUSTED, .. }) | None => None,
-            // A limit of 0 gives a day's wait.
-            Some(ending) => ending.retry_after.filter(|&wait| wait < DAY as Seconds),
-        };
-        if let Some(wait) = wait {
-            is_retry = true;
-            sleep(Duration::from_secs_f64(wait.clamp(RETRY_WAIT.0, RETRY_WAIT.1))).await;
-            continue;
-        }
-        let is_success = status.is_success() && reply.is_some();
-        let text = match reply.map(|reply| reply.to_bytes()) {
-            Some(reply) => answered(&row.custom_id, status, request_id.as_str(), &reply),
-            None => {
-                unanswered(&row.custom_id, "backend_error", "The model server broke off its reply.")
+        // The model has answered before, so its backends are only being replaced.
+        let is_model_away =
+            outcome == Rejection::ModelNotFound.outcome() && lane.has_succeeded.load(Relaxed);
+        let wait = match outcome {
+            _ if has_failed => {
+                (failures < MAX_FAILURES).then_some(FAILURE_WAIT * f64::from(failures))
             }
+            _ if is_model_away => Some(RETRY_WAIT.1),
+            Outcome::BUDGET_EXHAUSTED => None,
+            // A limit of 0 gives a day's wait.
+            _ => retry_after.filter(|&wait| wait < DAY as Seconds),
         };
-        return RowResult {
-            line: row.line,
-            is_success,
-            text,
-            charge: ending.and_then(|it| it.charge),
+        let Some(wait) = wait else {
+            let is_success = status.is_success() && reply.is_some();
+            lane.has_succeeded.fetch_or(is_success, Relaxed);
+            let text = match reply {
+                Some(reply) => answered(&row.custom_id, status, request_id.as_str(), &reply),
+                None => unanswered(
+                    &row.custom_id,
+                    "backend_error",
+                    "The model server broke off its reply.",
+                ),
+            };
+            return RowResult { line: row.line, is_success, text, charge };
         };
+        // It waits in the place of a new row, so that a backend which fails everything uses up few rows.
+        if progress.lock().place.is_none() {
+            let place = lane.place(body.len()).await;
+            progress.lock().place = place;
+        }
+        is_retry = true;
+        sleep(Duration::from_secs_f64(wait.clamp(RETRY_WAIT.0, RETRY_WAIT.1))).await;
     }
 }
 
