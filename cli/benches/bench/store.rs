@@ -46,7 +46,7 @@ pub async fn churn() {
 const ALLOWED_ROWS: f64 = (50.0 - 7.0) / (0.4 + 300.0 * 76e-6 + 0.02);
 
 pub async fn beside_chat() {
-    let run = async |(has_batch, has_chat)| {
+    let run = async |(name, has_batch, has_chat): (&str, bool, bool)| {
         let ((_engine, url), database) =
             (mock(&["--step-ms", "7", "--sequence-us", "400"]).await, Database::sqlite());
         let pool = json!({"max_concurrency_per_backend": null, "objectives": {"ttft": "3s", "inter_token": "50ms"}});
@@ -67,14 +67,17 @@ pub async fn beside_chat() {
         let (met, ()) = tokio::join!(join_all(chats), pause(80_000));
         let rate = (output().await - before) / began.elapsed().as_secs_f64();
         [
+            name.to_owned(),
             format!("{} of {}", met.iter().filter(|&&met| met).count(), met.len()),
             format!("{rate:.0}"),
             format!("{:.2}", rate / (ALLOWED_ROWS / 0.05)),
         ]
     };
-    let rows = join_all([(false, true), (true, true), (true, false)].map(run)).await;
+    let rows =
+        join_all([("Chat", false, true), ("Both", true, true), ("Batch", true, false)].map(run))
+            .await;
     print_table(
-        ["Interactive in time", "Batch tokens a second", "Of what the objective allows"],
+        ["Traffic", "Interactive in time", "Batch tokens a second", "Of what the objective allows"],
         rows,
     );
 }
