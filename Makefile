@@ -113,8 +113,10 @@ priority: build-tools
 	cargo run --locked --release -- simulate $(addprefix --engine ,$(ENGINES)) --priority \
 		$(addprefix --seeds ,$(SEEDS)) $(if $(CACHE),,--no-prefix-cache)
 
+# EXPERIMENTS narrows the run to some of traces, ramp, sharing and steady. QUICK=1 tries fewer HPAs.
 autoscaling: build-tools
-	cargo run --locked --release -- simulate $(addprefix --trace ,$(TRACES)) --autoscale --plot target/autoscaling.svg
+	cargo run --locked --release -- simulate $(addprefix --trace ,$(TRACES)) --autoscale $(EXPERIMENTS) \
+		$(if $(QUICK),--quick) --plot target/autoscaling.svg
 
 # Rewrites the files that are made from the configuration's types.
 generate: build-tools

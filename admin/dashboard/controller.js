@@ -18,7 +18,8 @@ import { keepShowing, read } from "./poll.js";
  *   & Record<"time" | "result" | "user" | "workload", string>} Denial The last of `count` alike.
  * @typedef {Record<"type" | "status" | "reason" | "message", string>} Condition
  * @typedef {Record<"time" | "message", string>} Decision
- * @typedef {{readyReplicas?: number, recommendedReplicas?: number, conditions?: Condition[], decisions?: Decision[]}} Status
+ * @typedef {{replicas?: number, readyReplicas?: number, recommendedReplicas?: number, conditions?: Condition[],
+ *   decisions?: Decision[], gaveWayTo?: {autoscaler: string, from: number}[]}} Status
  * @typedef {{namespace: string, name: string, spec: {maxReplicas: number}, status: Status | null}} Autoscaler
  */
 
@@ -141,6 +142,17 @@ function scaling(autoscalers) {
   return panel("Autoscalers", firstOf(autoscalers.length), rows);
 }
 
+/** @type {(autoscalers: Autoscaler[]) => HTMLElement} */
+function givingWay(autoscalers) {
+  const moves = autoscalers.flatMap((giver) => (giver.status?.gaveWayTo ?? []).map((move) => ({ giver, ...move })));
+  const rows = table(moves.slice(0, MAX_ROWS), "No model is short of replicas that it gave to another.", [
+    ["Model", ({ giver }) => `${giver.namespace}/${giver.name}`, "name"],
+    ["Gave way to", ({ autoscaler }) => autoscaler, "name"],
+    ["Replicas", ({ giver, from }) => `${amount(from)} before, ${amount(giver.status?.replicas)} now`, "brief"],
+  ]);
+  return panel("Giving way", firstOf(moves.length), rows);
+}
+
 /** @type {(inventory: Inventory) => HTMLElement} */
 function namespaces(inventory) {
   // As maps, since a namespace may be called `constructor`.
@@ -211,6 +223,7 @@ keepShowing("controller", 2000, async () => {
     recentDenials(denials),
     notJudged(unjudged),
     scaling(autoscalers),
+    givingWay(autoscalers),
     policies(inventory),
     namespaces(inventory),
     nodes(inventory),

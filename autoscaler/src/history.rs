@@ -43,6 +43,10 @@ impl History {
         self.samples.make_contiguous();
     }
 
+    pub fn latest(&self) -> Option<&Sample> {
+        self.samples.back()
+    }
+
     pub fn clear(&mut self) {
         self.samples.clear();
     }

@@ -14,6 +14,9 @@ const STARTS_KEPT: usize = 5;
 /// A pod counts as stalled after this many start-up times, and at least `MIN_STALLED_TIME`.
 const STALLED_STARTUPS: f64 = 3.0;
 const MIN_STALLED_TIME: Seconds = 300.0;
+/// The longest that a pool's first replica is waited for with no request. It may need a new node,
+/// an image and the weights.
+const LONGEST_WAKE: Seconds = 1800.0;
 /// The most starts that are timed at once.
 const MAX_TIMED: usize = 10_000;
 /// The gateways' estimate of capacity has the weight of this many seconds of measurement.
@@ -32,6 +35,10 @@ pub struct StartupTime {
     last_change: Seconds,
     /// Replicas that are not ready, and no longer count as starting.
     pub stalled: u32,
+    /// Since when the pool has had replicas of which none is ready.
+    unready_since: Option<Seconds>,
+    /// Whether its first replica is still on its way.
+    pub is_waking: bool,
 }
 
 impl StartupTime {
@@ -43,9 +50,14 @@ impl StartupTime {
             self.last_change = now;
         }
         let unready = fleet.replicas.saturating_sub(fleet.ready);
+        let starting = unready.saturating_sub(fleet.held);
+        self.unready_since =
+            self.unready_since.or(Some(now)).filter(|_| unready > 0 && fleet.ready == 0);
+        let patience = LONGEST_WAKE.max(STALLED_STARTUPS * self.get());
+        self.is_waking = self.unready_since.is_some_and(|since| now - since < patience);
         let is_late =
             now - self.last_change > (STALLED_STARTUPS * self.get()).max(MIN_STALLED_TIME);
-        self.stalled = if is_late { unready } else { self.stalled.min(unready) };
+        self.stalled = if is_late { starting } else { self.stalled.min(starting) };
         if is_late {
             self.asked.clear();
         }
@@ -59,6 +71,7 @@ impl StartupTime {
             self.record(now - asked);
         }
         self.asked.truncate(unready as usize);
+        self.asked.iter_mut().skip(starting as usize).for_each(|held| *held = now);
     }
 
     pub fn record(&mut self, duration: Seconds) {

@@ -7,6 +7,20 @@ use anteroom_admission::{ClassSignals, Health, Histogram, PoolSignals, Seconds, 
 /// A gateway that has not answered for this long is forgotten.
 const FORGET_AFTER: Seconds = 30.0;
 
+/// The classes that a sample counts.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Classes {
+    All,
+    /// Those that are not best-effort.
+    Interactive,
+}
+
+impl Classes {
+    fn of(self, pool: &PoolSignals) -> impl Iterator<Item = &ClassSignals> {
+        pool.classes.iter().filter(move |class| self == Self::All || !class.best_effort)
+    }
+}
+
 /// One pool over the time since the last sample, through all gateways.
 #[derive(Clone, Debug, Default)]
 pub struct Sample {
@@ -37,7 +51,7 @@ pub struct Sample {
 
 impl Sample {
     pub fn is_backed_up(&self) -> bool {
-        self.queue_depth > 0.0 || self.refused > 0.0
+        self.queue_depth > 0.0 || self.waiting_work > 0.0 || self.refused > 0.0
     }
 
     pub fn is_idle(&self) -> bool {
@@ -63,9 +77,9 @@ struct Counts {
 }
 
 impl Counts {
-    fn of(now: Seconds, uptime: Seconds, pool: &PoolSignals) -> Self {
+    fn of(now: Seconds, uptime: Seconds, pool: &PoolSignals, classes: Classes) -> Self {
         let mut counts = Self { last_seen: now, uptime, ..Self::default() };
-        for class in &pool.classes {
+        for class in classes.of(pool) {
             // `offered_*` leaves out waiting requests, so they are added.
             let (waiting, new_work) = first_attempts(class);
             let own = [
@@ -97,6 +111,7 @@ impl Merger {
         &mut self,
         now: Seconds,
         pool: &str,
+        classes: Classes,
         reports: &[Option<Signals>],
     ) -> Option<Sample> {
         self.gateways.retain(|_, counts| now - counts.last_seen < FORGET_AFTER);
@@ -112,7 +127,7 @@ impl Merger {
             .collect();
         let mut estimates = Vec::new();
         for (&instance, &(uptime, pool)) in &answers {
-            let counts = Counts::of(now, uptime, pool);
+            let counts = Counts::of(now, uptime, pool, classes);
             match self.gateways.get(instance).filter(|before| before.uptime < uptime) {
                 Some(before) => {
                     let rate = |at: usize| {
@@ -127,13 +142,19 @@ impl Merger {
                 None => sample.is_complete = false,
             }
             self.gateways.insert(instance.to_owned(), counts);
-            for class in &pool.classes {
+            for class in classes.of(pool) {
                 sample.queue_depth += class.queue_depth as f64;
                 let (waiting, work) = first_attempts(class);
                 sample.waiting += waiting;
                 sample.waiting_work += work;
             }
-            sample.in_flight += pool.backends.iter().map(|own| own.in_flight as f64).sum::<f64>();
+            // Backends do not count by class, so what they run may be best-effort if any ever was.
+            let is_mixed =
+                |class: &ClassSignals| class.best_effort && class.totals.dispatched_work > 0.0;
+            if classes == Classes::All || !pool.classes.iter().any(is_mixed) {
+                sample.in_flight +=
+                    pool.backends.iter().map(|own| own.in_flight as f64).sum::<f64>();
+            }
             sample.ttft_objective = sample.ttft_objective.or(pool.ttft_objective);
             let up = pool.backends.iter().filter(|backend| backend.health == Health::Up).count();
             sample.has_backend |= up > 0;

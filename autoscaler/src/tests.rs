@@ -1,7 +1,8 @@
 //! The decision against a fluid model of a pool, in which one replica does 100 requests a second.
 
-use anteroom_admission::{BackendSignals, ClassSignals, PoolSignals};
-use anteroom_config::autoscaler::TargetRef;
+use anteroom_admission::{BackendSignals, ClassSignals, PoolSignals, Signals};
+use anteroom_config::Span;
+use anteroom_config::autoscaler::{Autoscaler, TargetRef};
 
 use super::*;
 
@@ -21,6 +22,8 @@ struct Rig {
     ttft: Seconds,
     /// Whether the gateways can reach the pods.
     is_connected: bool,
+    held: u32,
+    forecast: Forecast,
     changes: Vec<(Seconds, u32, ScaleReason)>,
 }
 
@@ -37,6 +40,8 @@ impl Rig {
             gateways: vec![(ClassSignals::default(), true); 2],
             ttft: 0.1,
             is_connected: true,
+            held: 0,
+            forecast: Forecast::default(),
             changes: Vec::new(),
         }
     }
@@ -67,11 +72,13 @@ impl Rig {
                     Signals { instance: at.to_string(), uptime: self.now, pools: vec![pool] };
                 reports.push(answers.then_some(signals));
             }
-            let fleet = Fleet { replicas: self.pods.len() as u32, ready: ready as u32 };
+            let fleet =
+                Fleet { replicas: self.pods.len() as u32, ready: ready as u32, held: self.held };
             let decision = self.scaler.decide(self.now, &self.spec, fleet, &reports);
             if decision.replicas != self.changes.last().map_or(fleet.replicas, |last| last.1) {
                 self.changes.push((self.now, decision.replicas, decision.reason));
             }
+            self.forecast = decision.forecast;
             if !self.spec.recommend_only {
                 self.pods.resize(decision.replicas as usize, self.now + self.startup);
             }
@@ -175,6 +182,51 @@ fn pods_that_never_start_do_not_stop_it_from_shrinking() {
     rig.startup = f64::INFINITY;
     rig.run(5.0, 60).run(0.0, 500);
     assert_eq!((rig.counts()[0], rig.pods.len()), (6, 0));
+}
+
+#[test]
+fn the_replica_that_wakes_a_pool_may_finish_loading_after_its_client_has_left() {
+    for (startup, removed) in [(1000.0, 1000.0..1100.0), (f64::INFINITY, 1800.0..1900.0)] {
+        let mut rig = Rig { startup, ..Rig::new(0) };
+        rig.spec.windows.scale_down = Some(Span::from_secs(30));
+        rig.queue(|class| (class.queue_depth, class.waiting_work) = (1, 1.0)).run(0.0, 5);
+        rig.queue(|class| (class.queue_depth, class.waiting_work) = (0, 0.0)).run(0.0, 3000);
+        assert_eq!(rig.counts(), [1, 0]);
+        assert!(removed.contains(&rig.changes[1].0), "{:?}", rig.changes);
+    }
+}
+
+#[test]
+fn a_held_pod_is_not_made_up_for() {
+    let mut rig = Rig { held: 1, ..Rig::new(2) };
+    rig.pods[1] = f64::MAX;
+    assert_eq!(rig.run(1.7, 2000).changes, []);
+}
+
+#[test]
+fn best_effort_work_wakes_and_grows_a_pool_but_is_not_interactive_need() {
+    let mut rig = Rig::new(0);
+    rig.queue(|class| (class.best_effort, class.queue_depth, class.waiting_work) = (true, 1, 3e4));
+    assert_eq!(rig.run(0.0, 2).changes, [(1.0, 1, ScaleReason::Waking)]);
+    assert_eq!(rig.run(0.0, 300).changes[1], (181.0, 5, ScaleReason::Backlog));
+    assert_eq!((rig.forecast.interactive, rig.forecast.lasting), (1, 0));
+    assert_eq!(rig.run(0.0, 600).forecast.interactive, 0);
+}
+
+#[test]
+fn a_burst_is_not_lasting_demand_until_it_has_gone_on() {
+    let mut rig = Rig::new(2);
+    rig.spec.max_replicas = 2;
+    assert_eq!(rig.run(1.0, 300).run(6.0, 10).forecast.lasting, 2);
+    assert_eq!(rig.run(6.0, 120).forecast.lasting, 7);
+}
+
+#[test]
+fn a_size_that_failed_is_not_tried_again_until_the_load_has_fallen() {
+    let mut rig = Rig { ttft: 5.0, startup: 10.0, ..Rig::new(2) };
+    rig.run(1.7, 40).ttft = 0.1;
+    assert_eq!(rig.run(1.7, 5000).counts(), [3]);
+    assert_eq!(rig.run(1.4, 500).counts(), [3, 2]);
 }
 
 #[test]

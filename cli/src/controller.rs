@@ -2,7 +2,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anteroom_config::Span;
-use anteroom_controller::{Options, OwnGateways, TokenFile};
+use anteroom_controller::{IpNet, Options, OwnGateways, TokenFile};
 use anyhow::Context;
 
 /// Run the GPU admission webhook, the pod queue and the autoscaler; honours KUBECONFIG
@@ -45,6 +45,10 @@ pub struct Args {
     /// Those gateways' admin port
     #[arg(long, value_name = "PORT", default_value_t = 9090)]
     gateway_port: u16,
+    /// The only networks in which an autoscaler may name gateways, as 10.8.0.0/16,fd12::/48
+    /// [default: any]. Link-local and metadata addresses are always refused
+    #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
+    gateway_networks: Vec<IpNet>,
 }
 
 #[tokio::main]
@@ -61,6 +65,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         service: args.service,
         webhook_configuration: args.webhook_configuration,
         rotation: args.certificate_rotation.0,
+        gateway_networks: args.gateway_networks,
         gateways: args.gateway_selector.map(|selector| OwnGateways {
             selector,
             port: args.gateway_port,

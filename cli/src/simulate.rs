@@ -6,7 +6,7 @@ use anteroom_loadtest::matrix::{self, Cell, CellResult, Shape};
 use anteroom_loadtest::priority::{self, Comparison};
 use anteroom_loadtest::real_run::RealRun;
 use anteroom_loadtest::report;
-use anteroom_loadtest::scaling::Study;
+use anteroom_loadtest::scaling::{Experiment, Study};
 use anteroom_loadtest::sim::{self, Setup, Simulation};
 use anteroom_loadtest::suite::{self, EXPERIMENTS, Effort, Suite};
 use anteroom_loadtest::traffic::Kind;
@@ -53,7 +53,7 @@ pub struct Args {
     /// shipped ones], under all shapes of traffic and server or those named
     #[arg(long, group = "seeded", value_name = "SHAPE", num_args = 0.., value_delimiter = ',', conflicts_with_all = ["study", "trace", "timing", "config", "cap", "aimd", "json", "html"])]
     matrix: Option<Vec<Shape>>,
-    /// With --matrix or --priority, each figure is the median of this many runs
+    /// With --matrix, --priority or --autoscale, each figure is taken over this many runs
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..=100), requires = "seeded")]
     seeds: u64,
     /// With --matrix, also print every cell
@@ -63,10 +63,10 @@ pub struct Args {
     /// (conversation, code, shared prefixes) or generates them, and ignores other flags
     #[arg(long, group = "study", value_name = "NAME", num_args = 0.., value_delimiter = ',', value_parser = EXPERIMENTS.map(|experiment| experiment.0))]
     suite: Option<Vec<String>>,
-    /// Compare the autoscaler with a fixed fleet and with HPAs, on each trace at its recorded
-    /// timing and on a ramp. It ignores other flags
-    #[arg(long, group = "study")]
-    autoscale: bool,
+    /// Compare the autoscaler with fixed fleets and with HPAs, in all experiments or those named.
+    /// It takes traces and the first --seed, and ignores other flags
+    #[arg(long, groups = ["study", "seeded"], value_name = "NAME", num_args = 0.., value_delimiter = ',')]
+    autoscale: Option<Vec<Experiment>>,
     /// With --autoscale, how long a pod takes to start
     #[arg(long, value_name = "TIME", default_value = "100s", requires = "autoscale")]
     startup: Span,
@@ -84,8 +84,8 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let replay = &args.replay;
     if let Some(names) = &args.suite {
         run_suite(args, names)
-    } else if args.autoscale {
-        run_autoscaling(args)
+    } else if let Some(experiments) = &args.autoscale {
+        run_autoscaling(args, experiments)
     } else if let Some(shapes) = &args.matrix {
         run_matrix(args, shapes)
     } else if args.priority {
@@ -235,13 +235,22 @@ fn run_priority(args: &Args) -> anyhow::Result<()> {
     ))
 }
 
-fn run_autoscaling(args: &Args) -> anyhow::Result<()> {
-    let study = Study::new(&args.replay.traces()?, args.startup.seconds(), args.quick)?;
-    let bar = progress_bar(study.runs() as u64, "autoscaling".to_owned());
-    let results = study.run(|| bar.inc(1));
+fn run_autoscaling(args: &Args, named: &[Experiment]) -> anyhow::Result<()> {
+    let experiments = if named.is_empty() { Experiment::value_variants() } else { named };
+    let (traces, first) = (args.replay.traces()?, args.replay.seed);
+    let seeds = first..first.checked_add(args.seeds).context("--seed is too large")?;
+    let study =
+        Study { traces: &traces, startup: args.startup.seconds(), seeds, is_quick: args.quick };
+    let (bar, mut plot) = (progress_bar(experiments.len() as u64, "autoscaling".to_owned()), None);
+    crate::say("Simulated engines. A percentage with a range is the mean over the seeds.")?;
+    for &experiment in bar.wrap_iter(experiments.iter()) {
+        let report = study.run(experiment)?;
+        bar.suspend(|| crate::say(format!("\n{}", report.text)))?;
+        plot = plot.or(report.plot);
+    }
     bar.finish_and_clear();
-    crate::say(format!("Simulated engines.\n\n{}", results.tables()))?;
-    write_plot(args, || results.plot())
+    anyhow::ensure!(plot.is_some() || args.plot.is_none(), "--plot needs `traces` or `ramp`");
+    write_plot(args, || plot.clone().unwrap_or_default())
 }
 
 fn write_plot(args: &Args, plot: impl Fn() -> String) -> anyhow::Result<()> {

@@ -12,6 +12,8 @@ mod queue;
 mod server;
 mod webhook;
 
+pub use ipnet::IpNet;
+
 pub use self::autoscale::OwnGateways;
 pub use self::kube::TokenFile;
 pub use self::kube::secret::fill_secret;

@@ -106,10 +106,12 @@ policy:
 autoscaler:
   # The only namespaces in which it may scale; all if empty.
   namespaces: []
-  # Kinds that it may scale beside Deployments and StatefulSets, as {apiGroup, resource}.
+  # Kinds that it may scale beside Deployments, StatefulSets and LeaderWorkerSets, as {apiGroup, resource}.
   extraTargets: []
   # The only Secrets that a `tokenSecretRef` can name.
   tokenSecretNames: []
+  # The only networks, as CIDRs, in which an autoscaler's `gateways` may be; any if empty.
+  gatewayNetworks: []
 
 serviceMonitor:
   enabled: false

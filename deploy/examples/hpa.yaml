@@ -1,4 +1,5 @@
 # An HPA scales, to the count that Anteroom recommends. Use it in place of vllm.yaml's autoscaler.
+# An HPA ignores a difference of up to 10%, so a large pool may be a replica or more off that count.
 # An adapter must serve the metric, such as prometheus-adapter with this among its `externalRules`:
 #   seriesQuery: anteroom_autoscaler_recommended_replicas
 #   resources: {overrides: {namespace: {resource: namespace}}}

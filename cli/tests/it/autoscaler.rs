@@ -1,5 +1,12 @@
 //! The autoscaler on a real control plane, with scripted signals and pods that never start.
 
+mod outside;
+mod real_pod;
+mod sharing;
+mod site;
+
+use futures_util::FutureExt;
+
 use crate::harness::*;
 
 struct Rig(Webhook);
@@ -14,6 +21,20 @@ impl Rig {
     async fn reaches(&self, namespace: &str, count: u64) {
         eventually(&format!("{count} replicas"), async || {
             (self.replicas(namespace).await == count).then_some(())
+        })
+        .await;
+    }
+
+    /// A pool with no ready pod keeps one until that has loaded.
+    async fn reaches_zero(&self, namespace: &str) {
+        let (api, path) = (&self.0.cluster.api, format!("/api/v1/namespaces/{namespace}/pods"));
+        eventually("no replicas", async || {
+            let replicas = self.replicas(namespace).await;
+            for pod in api.list(&path).await.iter().filter(|_| replicas == 1) {
+                site::make_ready(api, &format!("{path}/{}", pod["metadata"]["name"].as_str()?))
+                    .await;
+            }
+            (replicas == 0).then_some(())
         })
         .await;
     }
@@ -81,8 +102,8 @@ async fn autoscalers_stop_at_what_would_be_admitted_and_would_fit() {
     throughout(3, async || assert_eq!(rig.replicas(larger).await, before)).await;
     select(Value::Null);
     gateway.set(Some(0.0));
-    rig.reaches("a", 0).await;
-    rig.reaches("b", 0).await;
+    rig.reaches_zero("a").await;
+    rig.reaches_zero("b").await;
     cluster.kubectl("delete ias x -n b", "").unwrap();
 
     // With one gateway silent it still grows, up to the quota.
@@ -100,7 +121,7 @@ async fn autoscalers_stop_at_what_would_be_admitted_and_would_fit() {
     rig.reaches("a", 10).await;
     eventually("two pods to wait", async || (rig.pending().await == 2).then_some(())).await;
     gateway.set(Some(0.0));
-    rig.reaches("a", 0).await;
+    rig.reaches_zero("a").await;
 
     cluster.kubectl("autoscale deployment x -n a --max 5", "").unwrap();
     cluster.apply(gateway.autoscaler("a", json!({})));
@@ -148,4 +169,33 @@ async fn autoscalers_stop_at_what_would_be_admitted_and_would_fit() {
         ),
     );
     assert_eq!(rig.says("b", "Limited", "True", "FreeGpus").await["replicas"], 4);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a Kubernetes control plane: make e2e"]
+async fn autoscalers_count_the_real_pod_and_share_scarce_gpus() {
+    let it = &Webhook::start(1, &["--gateway-networks", "127.0.0.1/32"]).await;
+    let _managers = [it.cluster.controller_manager(), it.cluster.claim_and_hpa_manager()];
+    let quotas = json!({"held": {"gpuQuota": 2}, "policy-quota": {"gpuQuota": 4}});
+    it.policy(json!({"mutations": {"defaultMemoryLimit": "10Gi"}, "namespaces": quotas})).await;
+    futures_util::future::join_all([
+        real_pod::admission_adds_tolerations_and_a_runtime_class_s_nodes(it).boxed_local(),
+        real_pod::defaults_and_sidecars_count_against_a_scoped_quota(it).boxed_local(),
+        real_pod::our_own_mutations_count(it).boxed_local(),
+        real_pod::claims_count_against_devices_and_their_quota(it).boxed_local(),
+        real_pod::only_whole_groups_are_kept(it).boxed_local(),
+        real_pod::with_no_node_it_asks_for_its_minimum_and_for_a_first_replica(it).boxed_local(),
+        real_pod::a_loading_pod_outlasts_the_client_that_woke_it(it).boxed_local(),
+        real_pod::held_pods_count_as_asked_for(it).boxed_local(),
+        real_pod::pods_that_admission_refuses_are_reported_and_hold_no_room(it).boxed_local(),
+        sharing::within_a_policy_s_quota(it).boxed_local(),
+        sharing::within_a_resource_quota(it).boxed_local(),
+        sharing::across_namespaces(it).boxed_local(),
+        sharing::among_equals_gpus_go_where_requests_are_refused(it).boxed_local(),
+        sharing::best_effort_work_gets_only_what_nobody_else_wants(it).boxed_local(),
+        outside::it_follows_no_redirect_and_fetches_only_from_listed_networks(it).boxed_local(),
+        outside::the_examples_follow_the_recommendation(it).boxed_local(),
+    ])
+    .await;
+    assert_eq!(it.get("/denials").await, json!([]), "the autoscaler's dry runs were recorded");
 }

@@ -234,7 +234,7 @@ async fn every_manifest_is_accepted_and_the_baseline_refuses_by_itself() {
         "gateway": {"replicas": 3}, "redis": {"url": "redis://redis:6379", "passwordSecret": "redis"},
         "store": {"urlSecret": "postgres"},
         "image": {"pullSecrets": ["registry"]}, "webhook": {"tenantIsolation": true},
-        "autoscaler": {"extraTargets": [{"apiGroup": "example.com", "resource": "fleets"}], "tokenSecretNames": ["token"]},
+        "autoscaler": {"extraTargets": [{"apiGroup": "example.com", "resource": "fleets"}], "tokenSecretNames": ["token"], "gatewayNetworks": ["10.0.0.0/8", "fd00::/8"]},
     });
     cluster.install(&everything);
     eventually("pods that meet the restricted standard", async || {
@@ -291,6 +291,16 @@ async fn every_manifest_is_accepted_and_the_baseline_refuses_by_itself() {
     assert!(accepted.unwrap().contains("persistentvolumeclaim/anteroom-store"));
     let several = merged(volume, json!({"gateway": {"replicas": 2}}));
     assert!(finish(&mut helm("template"), several).unwrap_err().contains("for one gateway"));
+    let as_controller = |flags: &str| {
+        let pod = gpu_pod(0, json!({"metadata": {"generateName": "p-"}}));
+        let account = "system:serviceaccount:anteroom:anteroom-controller";
+        cluster.kubectl(&format!("create -n kube-system --as {account} -f - {flags}"), pod)
+    };
+    eventually("the controller to be refused a real pod", async || {
+        as_controller("").err().filter(|why| why.contains("only as a dry run"))
+    })
+    .await;
+    as_controller("--dry-run=server").unwrap();
     let misspelt = finish(&mut helm("template"), json!({"gateway": {"replica": 3}}));
     assert!(misspelt.unwrap_err().contains("replica"));
     for entry in std::fs::read_dir(repository("deploy/examples")).unwrap() {

@@ -79,6 +79,11 @@ async fn the_controller_s_page_says_who_was_denied_and_what_holds_scaling_back()
     browser.shows("Recent denials", &["admin", "Pod b/pod-", "denied", "gpusPerPod", MARKUP]).await;
     browser.shows("Denials by model", &["llama", "gpusPerPod"]).await;
     browser.shows("Autoscalers", &["a/x", "Quota", "1 to 3"]).await;
+    webhook
+        .cluster
+        .set_status("ias x -n a", json!({"gaveWayTo": [{"autoscaler": "b/chat", "from": 7}]}));
+    webhook.cluster.patch("ias x -n a", json!({"spec": {"maxReplicas": 200}}));
+    browser.shows("Giving way", &["a/x", "b/chat", "7 before, 3 now"]).await;
     browser.shows("Namespaces", &["3 of 3", "of 5K"]).await;
     browser.shows("Nodes", &["NVIDIA-H100", "3 of 8", "GiB"]).await;
 

@@ -8,11 +8,11 @@ use anteroom_admission::Signals;
 use anteroom_config::autoscaler::{self, MAX_GATEWAYS, SecretRef};
 use anyhow::{Context, bail, ensure};
 use futures_util::future::join_all;
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{self, Secret};
 use kube::Api;
 
 use super::Shared;
-use super::pods::PodWatch;
+use super::watched::Watched;
 use crate::kube::{TokenFile, fetch};
 
 /// A gateway that is slower than this does not hold up the decision.
@@ -34,11 +34,13 @@ pub struct OwnGateways {
 
 enum Source {
     Urls(Vec<String>),
-    Pods(PodWatch, u16),
+    Pods(Watched, u16),
 }
 
 pub struct Gateways {
     source: Source,
+    /// Whether they are the [`OwnGateways`], which the operator chose and need not list.
+    is_own: bool,
     file: Option<TokenFile>,
     secret: Option<(Api<Secret>, SecretRef)>,
     token: Option<String>,
@@ -62,13 +64,13 @@ impl Gateways {
         let (source, file) = match (spec, &shared.gateways) {
             (None, None) => bail!("set `spec.gateways`: the controller has no --gateway-selector"),
             (None, Some(own)) => {
-                let pods = PodWatch::start(cluster, &cluster.namespace, &own.selector);
+                let pods = Watched::start::<v1::Pod>(cluster, &cluster.namespace, &own.selector);
                 (Source::Pods(pods, own.port), own.token.clone())
             }
             (Some(spec @ autoscaler::Gateways { selector: Some(selector), .. }), _) => {
                 let namespace = spec.namespace.as_deref().unwrap_or(namespace);
                 let port = spec.port.map_or(DEFAULT_PORT, NonZeroU16::get);
-                (Source::Pods(PodWatch::start(cluster, namespace, selector), port), None)
+                (Source::Pods(Watched::start::<v1::Pod>(cluster, namespace, selector), port), None)
             }
             (Some(spec), _) => {
                 (Source::Urls(spec.urls.iter().flatten().map(ToString::to_string).collect()), None)
@@ -76,10 +78,11 @@ impl Gateways {
         };
         let secrets = Api::namespaced(cluster.client.clone(), namespace);
         let secret = spec.and_then(|spec| Some((secrets, spec.token_secret_ref.clone()?)));
-        Ok(Self { source, file, secret, token: None, token_read: None })
+        Ok(Self { source, is_own: spec.is_none(), file, secret, token: None, token_read: None })
     }
 
-    pub async fn read(&mut self, http: &reqwest::Client) -> Scrape {
+    pub async fn read(&mut self, shared: &Shared) -> Scrape {
+        let fetcher = if self.is_own { &shared.cluster.http } else { &shared.fetcher };
         let found = async { self.renew_token().await.and(self.addresses().await) };
         let addresses = match found.await {
             Ok(addresses) => addresses,
@@ -89,10 +92,9 @@ impl Gateways {
         };
         let max_bytes = fetch::MAX_PAGE.min(MAX_ALL_PAGES / addresses.len().max(1));
         let read = async |url: &String| {
-            let request = http.get(format!("{url}/signals")).timeout(TIMEOUT);
-            let request = self.token.iter().fold(request, reqwest::RequestBuilder::bearer_auth);
+            let url = format!("{url}/signals");
+            let page = fetcher.page(&url, self.token.as_deref(), TIMEOUT, max_bytes).await?;
             // Drop the parser's error: it could quote a private server's reply into the status.
-            let page = fetch::page(request, max_bytes).await?;
             let signals = serde_json::from_slice::<Signals>(&page).ok();
             signals
                 .filter(|signals| signals.instance.len() <= MAX_INSTANCE)
@@ -118,7 +120,7 @@ impl Gateways {
         match &self.source {
             Source::Urls(urls) => Ok(urls.iter().map(|url| (url.clone(), true)).collect()),
             Source::Pods(watched, port) => {
-                let (pods, selector) = (watched.all().await?, &watched.selector);
+                let (pods, selector) = (watched.pods().await?, &watched.selector);
                 let found = Vec::from_iter(pods.iter().filter_map(|(pod, _)| {
                     let address = SocketAddr::new(pod.status.pod_ip.parse().ok()?, *port);
                     Some((format!("http://{address}"), pod.is_ready()))
@@ -141,7 +143,7 @@ impl Gateways {
         let Some((api, SecretRef { name, key })) = self.secret.as_ref().filter(|_| is_old) else {
             return Ok(());
         };
-        let secret = api.get(name).await.map_err(super::target::server_message);
+        let secret = api.get(name).await.map_err(super::server_message);
         let mut data = secret.with_context(|| format!("Secret `{name}`"))?.data.unwrap_or_default();
         let token = data.remove(key).with_context(|| format!("Secret `{name}` has no `{key}`"))?;
         self.token =

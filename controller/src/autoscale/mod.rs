@@ -1,48 +1,58 @@
-//! The autoscaler: one worker for each `InferenceAutoscaler`, on the replica that leads.
+//! The autoscaler, on the replica that leads.
 //!
-//! `anteroom_autoscaler` decides how many replicas are needed, and `policy::capacity` how many fit.
+//! Each `InferenceAutoscaler` has a worker, which once a second reads its gateways and its target,
+//! and requests the replicas that it needs. The arbiter answers all requests together, from the
+//! GPUs and quotas that exist, and each worker then scales its own target.
 
+mod arbiter;
 mod gateways;
-mod pods;
+mod limited;
+mod quota;
+mod replicas;
 mod status;
+mod supply;
 mod target;
+mod template;
+mod watched;
 mod worker;
 mod writer;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anteroom_config::autoscaler::InferenceAutoscaler;
-use parking_lot::Mutex;
 use serde_json::Value;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::arbiter::Arbiter;
 pub use self::gateways::OwnGateways;
 use crate::inventory::Kind;
 use crate::kube::Cluster;
+use crate::kube::fetch::Fetcher;
 use crate::kube::watch::{WatchEvent, watch};
 
 const SUPERVISE: Duration = Duration::from_millis(200);
-
-/// Pods that an autoscaler has asked for and that the inventory has not seen yet. Other
-/// autoscalers treat their GPUs as taken.
-struct ScaleUp {
-    pod: Value,
-    count: u32,
-    until: Instant,
-}
 
 /// What the workers share.
 struct Shared {
     cluster: Arc<Cluster>,
     gateways: Option<OwnGateways>,
-    /// By autoscaler. Lock this before the cluster's cache, where both are needed.
-    scale_ups: Mutex<BTreeMap<String, ScaleUp>>,
+    /// For the gateways that an autoscaler names.
+    fetcher: Fetcher,
+    arbiter: Arbiter,
+}
+
+/// An API error as the server worded it.
+fn server_message(error: kube::Error) -> anyhow::Error {
+    match error {
+        kube::Error::Api(status) => anyhow::anyhow!("{}", status.message),
+        other => other.into(),
+    }
 }
 
 /// Every replica watches the autoscalers, so that any replica can show their status.
-pub async fn run(cluster: Arc<Cluster>, gateways: Option<OwnGateways>) {
+pub async fn run(cluster: Arc<Cluster>, gateways: Option<OwnGateways>, fetcher: Fetcher) {
     let key = |object: &Value| Kind::Claim.key(object);
     let on_event = |event| {
         let all = &mut cluster.cache.write().autoscalers;
@@ -54,10 +64,12 @@ pub async fn run(cluster: Arc<Cluster>, gateways: Option<OwnGateways>) {
         }
     };
     let api = cluster.api::<InferenceAutoscaler>(None);
-    let shared = Shared { cluster: cluster.clone(), gateways, scale_ups: Mutex::default() };
+    let shared =
+        Arc::new(Shared { cluster: cluster.clone(), gateways, fetcher, arbiter: Arbiter::new() });
     tokio::join!(
         watch(&cluster, "InferenceAutoscaler", api, key, on_event),
-        supervise(Arc::new(shared))
+        supervise(shared.clone()),
+        shared.arbiter.run(&cluster),
     );
 }
 
@@ -68,8 +80,10 @@ async fn supervise(shared: Arc<Shared>) {
         tokio::time::sleep(SUPERVISE).await;
         let is_active = shared.cluster.is_leader();
         let cache = shared.cluster.cache.read();
+        let active = cache.autoscalers.iter().filter(|_| is_active);
+        shared.arbiter.expect(active.clone().map(|(key, _)| key));
         let mut next = BTreeMap::new();
-        for (key, object) in cache.autoscalers.iter().filter(|_| is_active) {
+        for (key, object) in active {
             let meta = &object["metadata"];
             let id = format!("{} {}", meta["uid"], meta["generation"]);
             let start = || {

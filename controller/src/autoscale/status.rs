@@ -5,8 +5,9 @@ use anteroom_autoscaler::{Decision, Fleet, ScaleReason};
 use chrono::{DateTime, Utc};
 use serde_json::{Value, json};
 
+use super::arbiter::Grant;
+use super::limited::{GaveWay, names};
 use crate::kube::condition::{Condition, stored, timestamp};
-use crate::policy::capacity::ReplicaLimit;
 
 const DECISIONS_KEPT: usize = 5;
 
@@ -17,6 +18,7 @@ pub struct StatusUpdate {
     pub fleet: Option<Fleet>,
     pub recommended: Option<u32>,
     pub startup: Option<Seconds>,
+    pub gave_way_to: Option<Vec<GaveWay>>,
     pub rescale: Option<Rescale>,
 }
 
@@ -34,10 +36,15 @@ pub struct Event {
 }
 
 impl Rescale {
-    pub fn new(from: u32, to: u32, decision: &Decision, limit: Option<&ReplicaLimit>) -> Self {
+    pub fn new(from: u32, grant: &Grant, decision: &Decision) -> Self {
+        let (to, takers) = (grant.replicas, names(grant.gave_way_to.iter()));
         let (depth, ttft) = (decision.queue_depth, decision.ttft_p95.unwrap_or(0.0));
         let refused = (decision.refused_fraction * 100.0).min(100.0);
         let (reason, cause) = match decision.reason {
+            _ if !takers.is_empty() => ("GaveWay", format!("to make room for {takers}")),
+            _ if to < from.min(decision.replicas) => {
+                ("Room", "there is no room for the others".to_owned())
+            }
             ScaleReason::Waking => ("Waking", "a request has come".to_owned()),
             ScaleReason::Shedding => ("Shedding", format!("{refused:.0}% of requests are refused")),
             ScaleReason::QueueGrowing => {
@@ -46,6 +53,9 @@ impl Rescale {
             ScaleReason::QueueDeep => ("QueueDeep", format!("{depth} requests wait")),
             ScaleReason::SlowFirstTokens => {
                 ("SlowFirstTokens", format!("p95 time to a first token is {ttft:.2} s"))
+            }
+            ScaleReason::Backlog => {
+                ("Backlog", format!("{depth} requests wait, more than it can clear in a start-up"))
             }
             ScaleReason::Underused => {
                 ("Underused", "no more were needed throughout the scale-down window".to_owned())
@@ -64,7 +74,7 @@ impl Rescale {
         if let Some(demand) = decision.demand.filter(|demand| *demand >= 0.05) {
             message += &format!("; demand fills {demand:.1} replicas");
         }
-        if let Some(limit) = limit {
+        if let Some(limit) = grant.obstacle.as_ref().filter(|_| takers.is_empty()) {
             message += &format!("; it needs {}, but {}", decision.needed, limit.message);
         }
         Self { from, to, reason, message }
@@ -89,6 +99,9 @@ impl StatusUpdate {
         ];
         for (name, figure) in figures {
             figure.into_iter().for_each(|figure| status[name] = figure.into());
+        }
+        if let Some(takers) = &self.gave_way_to {
+            status["gaveWayTo"] = json!(takers);
         }
         status["observedGeneration"] = generation.clone();
         let changed =

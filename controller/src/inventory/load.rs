@@ -32,6 +32,15 @@ impl Load {
         Self::new(|name| Quantity::of(&amounts[name]).unwrap_or(MAX_AMOUNT))
     }
 
+    /// In cores or bytes; `None` for any other resource.
+    pub fn amount(self, resource: &str) -> Option<f64> {
+        match resource {
+            "cpu" => Some(self.millicores as f64 / 1e3),
+            "memory" => Some(self.bytes as f64),
+            _ => None,
+        }
+    }
+
     fn add(&mut self, other: Self, sign: i64) {
         self.millicores = self.millicores.saturating_add(sign * other.millicores);
         self.bytes = self.bytes.saturating_add(sign * other.bytes);
@@ -68,6 +77,10 @@ impl Loads {
         if *total == Load::default() {
             self.by_node.remove(&node);
         }
+    }
+
+    pub fn of(&self, uid: &str) -> Load {
+        self.by_pod.get(uid).map(|(_, load)| *load).unwrap_or_default()
     }
 
     pub fn on(&self, node: &str) -> Load {

@@ -98,6 +98,25 @@ impl Inventory {
         request
     }
 
+    /// The devices of one class in the claims that are made for a pod, as a ResourceQuota counts them.
+    pub fn templated_devices(&self, pod: &Pod, class: &str) -> f64 {
+        let names = pod
+            .spec
+            .resource_claims
+            .iter()
+            .filter_map(|claim| claim.resource_claim_template_name.as_ref());
+        let keys = names.map(|name| (Kind::Template, format!("{}/{name}", pod.metadata.namespace)));
+        let requests = keys.filter_map(|key| self.claims.get(&key)).flat_map(|claim| &claim.0);
+        let largest = |alternatives: &Vec<DeviceRequest>| {
+            alternatives
+                .iter()
+                .filter(|choice| choice.class == class)
+                .map(|choice| choice.count)
+                .fold(0.0, f64::max)
+        };
+        requests.map(largest).sum()
+    }
+
     fn add_claim(&self, request: &mut GpuRequest, pod: &Pod, reference: &ClaimReference) {
         let key = |name: &str| format!("{}/{name}", pod.metadata.namespace);
         let find = |kind, name: &Option<String>| self.claims.get(&(kind, key(name.as_ref()?)));

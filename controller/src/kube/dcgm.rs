@@ -57,8 +57,8 @@ async fn scrape(cluster: &Cluster, source: &Dcgm) -> kube::Result<BTreeMap<Strin
     let port = source.port.unwrap_or(DEFAULT_PORT);
     let read = |Object { json: pod, .. }| async move {
         let address = SocketAddr::new(pod["status"]["podIP"].as_str()?.parse().ok()?, port);
-        let request = cluster.http.get(format!("http://{address}/metrics")).timeout(TIMEOUT);
-        let page = fetch::page(request, fetch::MAX_PAGE).await.ok()?;
+        let url = format!("http://{address}/metrics");
+        let page = cluster.http.page(&url, None, TIMEOUT, fetch::MAX_PAGE).await.ok()?;
         let node = pod["spec"]["nodeName"].as_str()?.to_owned();
         Some((node, used_memory(&String::from_utf8_lossy(&page))))
     };

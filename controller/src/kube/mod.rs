@@ -1,6 +1,7 @@
 //! Everything that talks to the API server: the caches that watches fill, and the state that
 //! controller replicas share.
 
+pub mod address;
 pub mod certificate;
 pub mod condition;
 mod config_map;
@@ -47,7 +48,7 @@ pub struct Cluster {
     pub namespace: String,
     pub client: kube::Client,
     /// For requests to pods.
-    pub http: reqwest::Client,
+    pub http: fetch::Fetcher,
     pub cache: RwLock<Cache>,
     /// By pod UID.
     reservations: tokio::sync::Mutex<SharedConfigMap<BTreeMap<String, Reservation>>>,
@@ -100,7 +101,7 @@ impl Cluster {
             ledger: SharedConfigMap::new(&client, namespace, "anteroom-spend").into(),
             namespace: namespace.to_owned(),
             client,
-            http: fetch::client()?,
+            http: fetch::Fetcher::new(address::AddressRule::default())?,
             cache: Cache { unsynced, ..Cache::default() }.into(),
             leads_until: None.into(),
             last_contact: Instant::now().into(),

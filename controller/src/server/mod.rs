@@ -13,13 +13,16 @@ use anyhow::Context;
 use arc_swap::ArcSwapOption;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use ipnet::IpNet;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 
 use crate::autoscale::{self, OwnGateways};
+use crate::kube::address::AddressRule;
 use crate::kube::certificate::{self, Source};
+use crate::kube::fetch::Fetcher;
 use crate::kube::leader::LeaderElector;
 use crate::kube::{Cluster, TokenFile, dcgm, policies, registration, spend, tenancy, watch};
 use crate::queue;
@@ -43,6 +46,8 @@ pub struct Options {
     pub webhook_configuration: String,
     pub rotation: Duration,
     pub gateways: Option<OwnGateways>,
+    /// Where the gateways that an autoscaler names may be; anywhere if empty.
+    pub gateway_networks: Vec<IpNet>,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -80,7 +85,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     tokio::spawn(registration::run(cluster.clone(), options.webhook_configuration.clone()));
     tokio::spawn(queue::run(cluster.clone()));
     tokio::spawn(dcgm::run(cluster.clone()));
-    tokio::spawn(autoscale::run(cluster.clone(), options.gateways.clone()));
+    let fetcher = Fetcher::new(AddressRule(options.gateway_networks.clone()))?;
+    tokio::spawn(autoscale::run(cluster.clone(), options.gateways.clone(), fetcher));
     let is_loopback = admin_listen.ip().is_loopback();
     let router = admin::router(cluster.clone(), log.clone(), options.admin_token, is_loopback);
     tokio::spawn(axum::serve(admin, router).into_future());

@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 
 pub use self::decisions::{DecisionLog, MetricLabels};
 use crate::inventory::Pod;
+use crate::inventory::pod::PROBE;
 use crate::kube::{Cluster, Object, reservations};
 use crate::policy::json::ensure_path;
 use crate::policy::templates::pods_of;
@@ -73,6 +74,13 @@ impl Review {
         self.request.user_info.groups.as_deref().unwrap_or_default()
     }
 
+    /// Whether it is the autoscaler's dry run, which asks only how a pod would be changed.
+    fn is_probe(&self) -> bool {
+        self.request.dry_run
+            && self.is_pod_creation()
+            && self.object["metadata"]["annotations"][PROBE].is_string()
+    }
+
     fn is_pod_creation(&self) -> bool {
         self.request.operation == Operation::Create && self.object["kind"] == "Pod"
     }
@@ -103,6 +111,9 @@ async fn mutate(State((cluster, log)): Shared, body: Bytes) -> Reply {
     // A pod that cannot be read is left unchanged; validation reports it.
     let change = |context: PolicyContext| {
         let changes = context.mutate(&mut pod)?;
+        if review.is_probe() {
+            return Ok(Vec::new());
+        }
         context.gate_or_place(&mut pod).map(|()| changes)
     };
     let changes = is_wanted.then(|| cluster.with_context(change));
@@ -119,6 +130,9 @@ async fn mutate(State((cluster, log)): Shared, body: Bytes) -> Reply {
 
 async fn validate(State((cluster, log)): Shared, body: Bytes) -> Reply {
     let review = Review::read(&body)?;
+    if review.is_probe() {
+        return reply(review.allow(&[], "refuse"));
+    }
     let judged = judge(&cluster, &review).await;
     let (verdict, reasons) = cluster.with_context(|context| {
         let verdict = judged.unwrap_or_else(|error| context.unjudged(&review.namespace, &error));

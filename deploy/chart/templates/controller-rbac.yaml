@@ -27,12 +27,14 @@
 {{- end }}
 
 {{- define "anteroom.rules.scaling" }}
-{{- $known := list (dict "apiGroup" "apps" "resource" "deployments") (dict "apiGroup" "apps" "resource" "statefulsets") }}
+{{- $known := list (dict "apiGroup" "apps" "resource" "deployments") (dict "apiGroup" "apps" "resource" "statefulsets") (dict "apiGroup" "leaderworkerset.x-k8s.io" "resource" "leaderworkersets") }}
 {{- range concat $known .Values.autoscaler.extraTargets }}
 - {apiGroups: [{{ quote .apiGroup }}], resources: [{{ .resource }}], verbs: [get]}
 - {apiGroups: [{{ quote .apiGroup }}], resources: [{{ .resource }}/scale], verbs: [get, patch]}
 {{- end }}
-- {apiGroups: [''], resources: [resourcequotas], verbs: [list]}
+# For dry runs. The policy in dry-run-only.yaml refuses any other use.
+- {apiGroups: [''], resources: [pods], verbs: [create]}
+- {apiGroups: [''], resources: [resourcequotas], verbs: [list, watch]}
 - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
 {{- with .Values.autoscaler.tokenSecretNames }}
 - {apiGroups: [''], resources: [secrets], resourceNames: {{ toJson . }}, verbs: [get]}

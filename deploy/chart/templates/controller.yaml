@@ -16,6 +16,9 @@ spec:
             - --admin-token-file=/etc/anteroom/token
             - --service={{ .Release.Name }}-webhook
             - --webhook-configuration={{ .Release.Name }}
+            {{- with .Values.autoscaler.gatewayNetworks }}
+            - --gateway-networks={{ join "," . }}
+            {{- end }}
             {{- if .Values.gateway.enabled }}
             - --gateway-selector=app.kubernetes.io/instance={{ .Release.Name }},app.kubernetes.io/component=gateway
             - --gateway-port={{ .Values.admin.port }}

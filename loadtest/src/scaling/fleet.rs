@@ -1,21 +1,25 @@
-//! One run: pods that take time to start and to drain, asked for by one policy.
+//! One run: models that share a cluster's GPUs, scaled by one policy.
 
+use std::cmp::Reverse;
 use std::fmt;
 
 use anteroom_admission::Seconds;
-use anteroom_autoscaler::{Fleet, INTERVAL, Scaler};
+use anteroom_autoscaler::allocation::{Allocator, Need, PodKind, Pool, Resource};
+use anteroom_autoscaler::{INTERVAL, Scaler};
 use anteroom_config::autoscaler::{Autoscaler, TargetRef};
 
+use super::deployment::Deployment;
+use super::gpus::Gpus;
 use super::hpa::{self, Hpa};
-use super::scenario::{PEAK, Scenario};
-use crate::score::{Scorer, samples};
+use super::scenario::Scenario;
+use crate::score::{Scorer, Summary, samples};
 use crate::sim::Simulation;
-use crate::suite::engine;
-use crate::suite::trial::{self, INTER_TOKEN, TTFT};
+use crate::suite::trial::TTFT;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Policy {
     Anteroom,
+    /// The GPUs, split evenly.
     Fixed,
     /// An HPA on the part of the time that each GPU is busy.
     GpuUse(f64),
@@ -27,108 +31,169 @@ impl fmt::Display for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Anteroom => write!(f, "Anteroom"),
-            Self::Fixed => write!(f, "Fixed {PEAK}"),
+            Self::Fixed => write!(f, "Fixed"),
             Self::GpuUse(target) => write!(f, "HPA, GPU use {target}"),
             Self::QueueDepth(target) => write!(f, "HPA, queue {target}"),
         }
     }
 }
 
+/// A model's traffic, with its pods' priority. Each replica takes one GPU.
+#[derive(Clone, Copy)]
+pub struct Model<'a> {
+    pub scenario: &'a Scenario,
+    pub priority: i32,
+}
+
 #[derive(Clone, Debug)]
 pub struct RunResult {
     pub policy: Policy,
-    /// Of offered requests, the part that met both objectives.
-    pub attainment: f64,
-    /// A pod counts from when it is asked for until it has drained.
+    /// By model.
+    pub summaries: Vec<Summary>,
+    /// A pod counts from when it is given a GPU until it has drained.
     pub gpu_hours: f64,
-    /// The replicas at each second.
+    /// The first model's replicas at each second.
     pub replicas: Vec<u32>,
+    /// See [`Gpus::handovers`].
+    pub handovers: Vec<Seconds>,
 }
 
-#[derive(Default)]
-struct Pods {
-    /// When each will be ready, soonest first.
-    starting: Vec<Seconds>,
-    /// Each server's index, and its busy time when the HPA last looked.
-    ready: Vec<(usize, Seconds)>,
-    draining: Vec<usize>,
-}
-
-impl Pods {
-    fn fleet(&self) -> Fleet {
-        let ready = self.ready.len() as u32;
-        Fleet { replicas: ready + self.starting.len() as u32, ready }
+impl RunResult {
+    fn total(&self, count: impl Fn(&Summary) -> usize) -> f64 {
+        self.summaries.iter().map(count).sum::<usize>() as f64
     }
 
-    /// Like a ReplicaSet, it removes those that are starting first, then the newest.
-    fn scale(
-        &mut self,
-        simulation: &mut Simulation,
-        now: Seconds,
-        startup: Seconds,
-        replicas: usize,
-    ) {
-        let before = self.ready.clone();
-        let kept = replicas.min(self.ready.len());
-        self.draining.extend(self.ready.drain(kept..).map(|pod| pod.0));
-        self.draining.retain(|&server| !simulation.server(server).is_empty());
-        self.starting.resize(replicas - kept, now + startup);
-        let started = self.starting.partition_point(|&at| at <= now);
-        self.ready
-            .extend(self.starting.drain(..started).map(|_| (simulation.add_server(engine()), 0.0)));
-        if self.ready != before {
-            simulation.set_backends(&self.ready.iter().map(|pod| pod.0).collect::<Vec<_>>());
+    /// Of all offered requests, the part that met both objectives.
+    pub fn attainment(&self) -> f64 {
+        self.total(|run| run.met_objectives) / self.total(|run| run.requests)
+    }
+
+    pub fn refused(&self) -> f64 {
+        self.total(|run| run.refused.values().sum()) / self.total(|run| run.requests)
+    }
+}
+
+/// Anteroom's own decisions, for a cluster of one node.
+struct Controller {
+    spec: Autoscaler,
+    scalers: Vec<Scaler>,
+    allocator: Allocator,
+}
+
+impl Controller {
+    fn scale(&mut self, now: Seconds, models: &[Model], all: &mut [Deployment], gpus: &Gpus) {
+        let pool = |(at, (one, scaler)): (usize, (&Deployment, &mut Scaler))| {
+            let decision = scaler.decide(now, &self.spec, one.fleet(), &one.simulation.signals());
+            let nodes = vec![vec![Need { resource: 0, amount: 1.0, preemptible: 0.0 }]];
+            Pool {
+                name: at.to_string(),
+                priority: models[at].priority,
+                gpus: 1.0,
+                replicas: one.replicas,
+                min_replicas: self.spec.min_replicas,
+                wanted: decision.replicas,
+                forecast: decision.forecast,
+                ceiling: self.spec.max_replicas,
+                unschedulable: one.pending() as u32,
+                placed: vec![vec![(0, 1.0)]; one.placed()],
+                is_ordered: true,
+                pods: vec![PodKind { count: 1, nodes }],
+                ..Pool::default()
+            }
+        };
+        let pools: Vec<_> = all.iter().zip(&mut self.scalers).enumerate().map(pool).collect();
+        let releasing = all.iter().map(Deployment::draining).sum::<usize>() as f64;
+        let node = Resource { free: gpus.free() as f64, releasing };
+        for (one, allocation) in all.iter_mut().zip(self.allocator.allocate(now, &[node], &pools)) {
+            one.replicas = allocation.replicas;
         }
     }
-
-    /// The sum of the ready pods' GPU use since the last call, which was one HPA period ago.
-    fn gpu_use(&mut self, simulation: &Simulation) -> f64 {
-        let since = |(server, last): &mut (usize, Seconds)| {
-            let busy = simulation.server(*server).busy_time();
-            ((busy - std::mem::replace(last, busy)) / hpa::PERIOD).min(1.0)
-        };
-        self.ready.iter_mut().map(since).sum()
-    }
 }
 
-/// Every policy may have from 1 to [`PEAK`] replicas, and all but the fixed fleet start with what
-/// the first minute needs.
-pub fn run(scenario: &Scenario, policy: Policy, startup: Seconds) -> RunResult {
-    let first = if policy == Policy::Fixed { PEAK } else { scenario.first_need() };
-    let setup = trial::setup(vec![engine(); first as usize]);
-    let mut simulation = Simulation::new(&setup, &scenario.planned);
-    let ready = (0..first as usize).map(|server| (server, 0.0)).collect();
-    let mut pods = Pods { ready, ..Pods::default() };
-    let target = TargetRef { api_version: String::new(), kind: String::new(), name: "pool".into() };
-    let (spec, mut scaler, mut hpa) =
-        (Autoscaler::new(target, 1, PEAK), Scaler::default(), Hpa::new(first));
-    let (mut replicas, mut gpu_seconds) = (Vec::new(), 0.0);
-    for tick in 1..=(scenario.length / INTERVAL) as u32 {
-        let (now, fleet) = (f64::from(tick) * INTERVAL, pods.fleet());
-        gpu_seconds += INTERVAL * f64::from(fleet.replicas + pods.draining.len() as u32);
-        replicas.push(fleet.replicas);
-        simulation.run_until(now);
-        let is_due = now % hpa::PERIOD == 0.0;
-        let wanted = match policy {
-            Policy::Anteroom => scaler.decide(now, &spec, fleet, &simulation.signals()).replicas,
-            Policy::GpuUse(target) if is_due => {
-                hpa.by_pods(now, fleet.replicas, fleet.ready, pods.gpu_use(&simulation) / target)
+/// Like Kubernetes's scheduler, it places the highest priority first, and preempts the lowest for
+/// pods that find no GPU.
+fn schedule(
+    now: Seconds,
+    startup: Seconds,
+    models: &[Model],
+    all: &mut [Deployment],
+    gpus: &mut Gpus,
+) {
+    all.iter_mut().for_each(|one| one.shrink(gpus));
+    let mut order = Vec::from_iter(0..all.len());
+    order.sort_by_key(|&at| (Reverse(models[at].priority), all[at].placed()));
+    for &at in &order {
+        all[at].schedule(now, startup, gpus);
+        while all[at].pending() > all.iter().map(Deployment::draining).sum() {
+            let lower = order.iter().filter(|&&other| models[other].priority < models[at].priority);
+            let victim = lower.filter(|&&other| all[other].placed() > 0);
+            match victim
+                .max_by_key(|&&other| (Reverse(models[other].priority), all[other].placed()))
+            {
+                Some(&victim) => all[victim].evict(),
+                None => break,
             }
-            Policy::QueueDepth(target) if is_due => {
-                let pools =
-                    simulation.signals().into_iter().flatten().flat_map(|signals| signals.pools);
-                let depth: u64 =
-                    pools.flat_map(|pool| pool.classes).map(|class| class.queue_depth).sum();
-                hpa.by_total(now, fleet.replicas, depth as f64 / target)
-            }
-            _ => fleet.replicas,
-        };
-        pods.scale(&mut simulation, now, startup, wanted.clamp(1, PEAK) as usize);
+        }
     }
-    let window = 0.0..scenario.length;
-    let scorer =
-        Scorer { ttft: TTFT, inter_token: INTER_TOKEN, profile: engine(), servers: 1, window };
-    let records = simulation.finish();
-    let attainment = scorer.summarize(samples(&scenario.planned, &records).iter()).success_rate();
-    RunResult { policy, attainment, gpu_hours: gpu_seconds / 3600.0, replicas }
+    all.iter_mut().for_each(|one| one.publish(now));
+}
+
+/// Each model may have from one replica to all the GPUs. It starts with what its first minute
+/// needs, up to an even share.
+pub fn run(models: &[Model], gpu_count: u32, policy: Policy, startup: Seconds) -> RunResult {
+    let (share, mut gpus) = (gpu_count / models.len() as u32, Gpus::new(gpu_count));
+    let first = |model: &Model| {
+        if policy == Policy::Fixed { share } else { model.scenario.first_need().min(share) }
+    };
+    let setups: Vec<_> = models.iter().map(|model| model.scenario.setup(first(model))).collect();
+    let mut all =
+        Vec::from_iter(models.iter().zip(&setups).enumerate().map(|(at, (model, setup))| {
+            let simulation = Simulation::new(setup, &model.scenario.planned);
+            Deployment::new(simulation, &model.scenario.engine.profile, at, first(model), &mut gpus)
+        }));
+    let target = TargetRef { api_version: String::new(), kind: String::new(), name: "pool".into() };
+    let mut controller = Controller {
+        spec: Autoscaler::new(target, 1, gpu_count),
+        scalers: models.iter().map(|_| Scaler::default()).collect(),
+        allocator: Allocator::default(),
+    };
+    let mut hpas: Vec<_> = models.iter().map(|model| Hpa::new(first(model))).collect();
+    let (length, mut replicas, mut gpu_seconds) = (models[0].scenario.length, Vec::new(), 0.0);
+    for tick in 1..=(length / INTERVAL) as u32 {
+        let now = f64::from(tick) * INTERVAL;
+        gpu_seconds += INTERVAL * (gpu_count as usize - gpus.free()) as f64;
+        replicas.push(all[0].replicas);
+        all.iter_mut().for_each(|one| one.simulation.run_until(now));
+        if policy == Policy::Anteroom {
+            controller.scale(now, models, &mut all, &gpus);
+        }
+        for (one, hpa) in all.iter_mut().zip(&mut hpas).filter(|_| now % hpa::PERIOD == 0.0) {
+            let fleet = one.fleet();
+            let wanted = match policy {
+                Policy::GpuUse(target) => {
+                    hpa.by_pods(now, fleet.replicas, fleet.ready, one.gpu_use() / target)
+                }
+                Policy::QueueDepth(target) => {
+                    hpa.by_total(now, fleet.replicas, one.queue_depth() as f64 / target)
+                }
+                Policy::Anteroom | Policy::Fixed => fleet.replicas,
+            };
+            one.replicas = wanted.clamp(1, gpu_count);
+        }
+        schedule(now, startup, models, &mut all, &mut gpus);
+    }
+    let summarize = |(one, Model { scenario, .. }): (Deployment, &Model)| {
+        let (inter_token, profile) =
+            (scenario.engine.inter_token.seconds(), scenario.engine.profile.clone());
+        let scorer = Scorer { ttft: TTFT, inter_token, profile, servers: 1, window: 0.0..length };
+        scorer.summarize(samples(&scenario.planned, &one.simulation.finish()).iter())
+    };
+    let summaries = all.into_iter().zip(models).map(summarize).collect();
+    RunResult {
+        policy,
+        summaries,
+        gpu_hours: gpu_seconds / 3600.0,
+        replicas,
+        handovers: gpus.handovers,
+    }
 }

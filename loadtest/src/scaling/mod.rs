@@ -1,137 +1,81 @@
-//! The autoscaler's own decision function in virtual time, beside a fixed fleet and HPAs.
+//! The autoscaler's own decision functions in virtual time, beside fixed fleets and HPAs.
 
+mod deployment;
 mod fleet;
+mod gpus;
 mod hpa;
 mod scenario;
+mod sharing;
+mod single;
+
+use std::ops::Range;
 
 use anteroom_admission::Seconds;
-use rayon::prelude::*;
 
-use self::fleet::{Policy, RunResult};
-use self::scenario::Scenario;
-use crate::report::plot::{self, Series};
-use crate::report::table;
+use self::fleet::Policy;
 use crate::traffic::Trace;
 
 const GPU_USE_TARGETS: [f64; 7] = [0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 1.0];
 const QUEUE_TARGETS: [f64; 9] = [0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0];
+const QUICK_HPAS: [Policy; 4] = [
+    Policy::GpuUse(0.9),
+    Policy::QueueDepth(0.25),
+    Policy::QueueDepth(1.0),
+    Policy::QueueDepth(4.0),
+];
 
-pub struct Study {
-    /// The ramp is last.
-    scenarios: Vec<Scenario>,
-    policies: Vec<Policy>,
-    startup: Seconds,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Experiment {
+    /// One model on each trace at its recorded timing and on a ramp, beside HPAs, with one seed
+    Traces,
+    /// One model on the ramp, with each seed
+    Ramp,
+    /// Three models whose peaks differ share 12 GPUs
+    Sharing,
+    /// The same models under steady loads, counting the GPUs that change hands
+    Steady,
 }
 
-pub struct Results<'a> {
-    /// The outcomes are in the order of the policies.
-    cases: Vec<(&'a Scenario, Vec<RunResult>)>,
+pub struct Study<'a> {
+    /// For the experiments with one model. The ramp is made of the first one's requests.
+    pub traces: &'a [Trace],
+    pub startup: Seconds,
+    pub seeds: Range<u64>,
+    /// Tries fewer targets for the HPAs.
+    pub is_quick: bool,
 }
 
-impl Study {
-    /// The ramp is made of the first trace's requests.
-    pub fn new(traces: &[Trace], startup: Seconds, is_quick: bool) -> anyhow::Result<Self> {
-        let mut scenarios =
-            traces.par_iter().map(Scenario::recorded).collect::<Result<Vec<_>, _>>()?;
-        scenarios.extend(traces.first().map(|trace| Scenario::ramp(trace, 3600.0)));
-        let hpas = GPU_USE_TARGETS
+pub struct Report {
+    pub text: String,
+    /// Replicas on the ramp, as SVG.
+    pub plot: Option<String>,
+}
+
+impl Study<'_> {
+    pub fn run(&self, experiment: Experiment) -> anyhow::Result<Report> {
+        match experiment {
+            Experiment::Traces => single::on_traces(self),
+            Experiment::Ramp => single::on_ramps(self),
+            Experiment::Sharing => Ok(Report { text: sharing::peaks(self)?, plot: None }),
+            Experiment::Steady => Ok(Report { text: sharing::steady(self)?, plot: None }),
+        }
+    }
+
+    fn hpas(&self) -> Vec<Policy> {
+        let all = GPU_USE_TARGETS
             .map(Policy::GpuUse)
             .into_iter()
             .chain(QUEUE_TARGETS.map(Policy::QueueDepth));
-        let hpas = hpas.skip(2 * usize::from(is_quick)).step_by(if is_quick { 4 } else { 1 });
-        let policies = [Policy::Anteroom, Policy::Fixed].into_iter().chain(hpas).collect();
-        Ok(Self { scenarios, policies, startup })
-    }
-
-    pub fn runs(&self) -> usize {
-        self.scenarios.len() * self.policies.len()
-    }
-
-    /// `done` is called after each run.
-    pub fn run(&self, done: impl Fn() + Sync) -> Results<'_> {
-        let all = |scenario| {
-            let outcomes =
-                self.policies.par_iter().map(|&policy| fleet::run(scenario, policy, self.startup));
-            (scenario, outcomes.inspect(|_| done()).collect())
-        };
-        Results { cases: self.scenarios.iter().map(all).collect() }
+        if self.is_quick { QUICK_HPAS.into() } else { all.collect() }
     }
 }
 
-/// For each kind of HPA, the cheapest run that matches Anteroom's attainment. If none does, the
-/// run with the highest attainment.
-fn best_hpas(outcomes: &[RunResult]) -> impl Iterator<Item = &RunResult> {
-    [Policy::GpuUse(0.0), Policy::QueueDepth(0.0)].into_iter().filter_map(move |kind| {
-        let kind = std::mem::discriminant(&kind);
-        let runs = outcomes.iter().filter(|run| std::mem::discriminant(&run.policy) == kind);
-        let matching = runs.clone().filter(|run| run.attainment >= outcomes[0].attainment);
-        let best = runs.max_by(|a, b| a.attainment.total_cmp(&b.attainment));
-        matching.min_by(|a, b| a.gpu_hours.total_cmp(&b.gpu_hours)).or(best)
-    })
-}
-
-impl Results<'_> {
-    /// The comparison, then every run.
-    pub fn tables(&self) -> String {
-        let percent = |run: &RunResult| format!("{:.2}%", run.attainment * 100.0);
-        let header =
-            ["Traffic", "Policy", "Met the objectives", "GPU-hours", "Of the fixed fleet's"];
-        let mut summary = vec![header.map(str::to_owned).to_vec()];
-        for (scenario, outcomes) in &self.cases {
-            summary.extend(outcomes[..2].iter().chain(best_hpas(outcomes)).map(|run| {
-                let part = run.gpu_hours / outcomes[1].gpu_hours;
-                let (hours, part) =
-                    (format!("{:.2}", run.gpu_hours), format!("{:.0}%", part * 100.0));
-                vec![scenario.name.clone(), run.policy.to_string(), percent(run), hours, part]
-            }));
-        }
-        let names = self.cases.iter().map(|case| case.0.name.clone());
-        let mut sweep = vec![["Policy".to_owned()].into_iter().chain(names).collect()];
-        for (at, run) in self.cases.iter().take(1).flat_map(|case| &case.1).enumerate() {
-            let cells = self.cases.iter().map(|case| &case.1[at]);
-            let cells = cells.map(|run| format!("{} on {:.2}", percent(run), run.gpu_hours));
-            sweep.push([run.policy.to_string()].into_iter().chain(cells).collect());
-        }
-        format!("{}\n\n{}", table(&summary), table(&sweep))
-    }
-
-    /// Replicas on the ramp.
-    pub fn plot(&self) -> String {
-        let series = |name: String, values: &mut dyn Iterator<Item = f64>| {
-            let points = values
-                .zip(0..)
-                .step_by(20)
-                .map(|(value, second)| (f64::from(second) / 60.0, value));
-            Series { name, points: points.collect() }
-        };
-        let mut lines = Vec::new();
-        if let Some((ramp, outcomes)) = self.cases.last() {
-            lines.extend(outcomes[..1].iter().chain(best_hpas(outcomes)).map(|run| {
-                series(run.policy.to_string(), &mut run.replicas.iter().copied().map(f64::from))
-            }));
-            lines.push(series("Needed".to_owned(), &mut ramp.need.iter().copied()));
-        }
-        plot::lines("Replicas on the ramp (simulated engines)", ["Minutes", "Replicas"], &lines)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::traffic::Kind;
-
-    #[test]
-    fn on_a_short_ramp_it_keeps_the_objectives_on_fewer_gpus_than_an_hpa_on_gpu_use() {
-        let ramp = Scenario::ramp(&Kind::Code.generate(1), 900.0);
-        let [ours, fixed, hpa] = [Policy::Anteroom, Policy::Fixed, Policy::GpuUse(0.7)]
-            .map(|policy| fleet::run(&ramp, policy, 25.0));
-        assert!(
-            ours.attainment > fixed.attainment - 0.03,
-            "{} {}",
-            ours.attainment,
-            fixed.attainment
-        );
-        assert!(ours.gpu_hours < 0.85 * fixed.gpu_hours, "{}", ours.gpu_hours);
-        assert!(ours.gpu_hours < hpa.gpu_hours, "{} {}", ours.gpu_hours, hpa.gpu_hours);
+/// The mean of some fractions in percent, and their range.
+fn spread(fractions: impl Iterator<Item = f64>) -> String {
+    let all = crate::score::sorted(fractions.map(|fraction| 100.0 * fraction));
+    let mean = all.iter().sum::<f64>() / all.len() as f64;
+    match all[..] {
+        [least, .., most] => format!("{mean:.2}% ({least:.2} to {most:.2})"),
+        _ => format!("{mean:.2}%"),
     }
 }

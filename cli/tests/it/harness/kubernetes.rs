@@ -112,7 +112,7 @@ impl Cluster {
              --endpoint-reconciler-type none --service-cluster-ip-range 10.96.0.0/24 --tls-cert-file {cert} --tls-private-key-file {key} \
              --token-auth-file {at}/tokens --authorization-mode RBAC --service-account-issuer https://{api} \
              --service-account-key-file {cert} --service-account-signing-key-file {key} \
-             --disable-admission-plugins ServiceAccount,TaintNodesByCondition"
+             --enable-admission-plugins ExtendedResourceToleration --disable-admission-plugins ServiceAccount,TaintNodesByCondition"
             ),
         );
         let kubeconfig = folder.path().join("kubeconfig");
@@ -134,6 +134,13 @@ impl Cluster {
     /// Makes the pods of Deployments and Jobs.
     pub fn controller_manager(&self) -> Process {
         let flags = "--secure-port 0 --leader-elect=false --controllers deployment,replicaset,resourcequota,job --kube-api-qps 100 --kube-api-burst 200 --kubeconfig";
+        Process::start(program("kube-controller-manager", flags).arg(&self.kubeconfig))
+    }
+
+    /// Makes pods' claims from their templates, and runs HPAs once a second.
+    pub fn claim_and_hpa_manager(&self) -> Process {
+        let flags = "--secure-port 0 --leader-elect=false --controllers resourceclaim-controller,horizontalpodautoscaling \
+            --horizontal-pod-autoscaler-sync-period 1s --kubeconfig";
         Process::start(program("kube-controller-manager", flags).arg(&self.kubeconfig))
     }
 

@@ -9,6 +9,7 @@ mod kubelet;
 mod kubernetes;
 mod redis;
 mod signals;
+mod tls;
 mod webhook;
 
 use std::io::{BufRead, BufReader, Read, Write};
@@ -27,6 +28,7 @@ pub use kubernetes::*;
 pub use redis::*;
 pub use serde_json::{Value, json};
 pub use signals::*;
+pub use tls::*;
 pub use webhook::*;
 
 /// How long anything that should happen may take on a busy machine.

@@ -11,6 +11,8 @@ pub struct FakeSignals {
     pub url: String,
     /// Demand in replicas, all of it refused. With `None` it never answers.
     demand: Arc<Mutex<Option<f64>>>,
+    /// Best-effort requests that wait.
+    backlog: Arc<Mutex<f64>>,
 }
 
 impl FakeSignals {
@@ -20,6 +22,8 @@ impl FakeSignals {
             (format!("http://{}", listener.local_addr().unwrap()), Arc::new(Mutex::new(demand)));
         let (began, counted) = (Instant::now(), Arc::new(Mutex::new((0.0, 0.0))));
         let (instance, own) = (url.clone(), demand.clone());
+        let backlog = Arc::new(Mutex::new(0.0));
+        let waiting = backlog.clone();
         let answer = async move || {
             let Some(demand) = *own.lock().unwrap() else { return std::future::pending().await };
             let (uptime, mut counted) = (began.elapsed().as_secs_f64(), counted.lock().unwrap());
@@ -28,7 +32,14 @@ impl FakeSignals {
             class.totals.offered_requests = total as u64;
             class.totals.refused_requests = total as u64;
             class.totals.offered_work = total;
-            let (classes, backends) = (vec![class], vec![BackendSignals::default()]);
+            let waiting_work = *waiting.lock().unwrap();
+            let batch = ClassSignals {
+                best_effort: true,
+                queue_depth: waiting_work as u64,
+                waiting_work,
+                ..ClassSignals::default()
+            };
+            let (classes, backends) = (vec![class, batch], vec![BackendSignals::default()]);
             let pool = PoolSignals {
                 name: "p".into(),
                 capacity: Some(EACH),
@@ -39,11 +50,15 @@ impl FakeSignals {
             axum::Json(Signals { instance, uptime, pools: vec![pool] })
         };
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
-        Self { url, demand }
+        Self { url, demand, backlog }
     }
 
     pub fn set(&self, demand: Option<f64>) {
         *self.demand.lock().unwrap() = demand;
+    }
+
+    pub fn set_backlog(&self, requests: f64) {
+        *self.backlog.lock().unwrap() = requests;
     }
 
     /// An autoscaler named `x` that reads it, for the Deployment `x`.

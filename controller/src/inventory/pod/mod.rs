@@ -22,6 +22,9 @@ pub const HELD_REASON: &str = "anteroom.dev/held";
 /// The annotation that names the node on which a pod is expected to land.
 pub const EXPECTED_NODE: &str = "anteroom.dev/node";
 
+/// The annotation on the dry run by which the autoscaler learns what admission makes of a pod.
+pub const PROBE: &str = "anteroom.dev/probe";
+
 /// For a field that manifests and servers may give as null.
 fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     input: D,
