@@ -185,3 +185,32 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: "Nodes that several tenants have used with no reset between: 1"}
+  - interval: 1m
+    input_series:
+      - {series: 'anteroom_requests_total{pool="p",outcome="ok"}', values: 0+90x60}
+      - {series: 'anteroom_requests_total{pool="p",outcome="backend_error"}', values: 0+10x60}
+      - {series: 'anteroom_requests_total{pool="q",outcome="backend_rejected"}', values: 0+10x60}
+      - {series: 'anteroom_tokens_total{pool="p"}', values: 0+100x60}
+      - {series: 'anteroom_recomputed_tokens_total{pool="p"}', values: 0+75x60}
+      - {series: 'anteroom_tokens_total{pool="q"}', values: 0+100x60}
+      - {series: 'anteroom_recomputed_tokens_total{pool="q"}', values: 0+20x60}
+      - {series: anteroom_access_log_dropped_lines_total, values: 0+0x60}
+      - {series: anteroom_log_dropped_lines_total, values: 0+0x30 1+1x30}
+    alert_rule_test:
+      - {eval_time: 20m, alertname: AnteroomWorkRecomputed}
+      - {eval_time: 20m, alertname: AnteroomLogLinesLost}
+      - eval_time: 20m
+        alertname: AnteroomBackendsFailing
+        exp_alerts:
+          - exp_labels: {severity: critical, pool: p}
+            exp_annotations: {summary: Backends fail 10% of the requests to p}
+      - eval_time: 50m
+        alertname: AnteroomWorkRecomputed
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: p}
+            exp_annotations: {summary: "p computes 75% of its tokens again, after cuts"}
+      - eval_time: 50m
+        alertname: AnteroomLogLinesLost
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: Log lines are being dropped}

@@ -6,15 +6,19 @@ import os
 import queue
 import shutil
 import subprocess
+import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler
 
 import huggingface_hub
+import openai
 import pytest
+import requests
 import text_generation
 
-from conftest import RIGS, ROOT, running
+from conftest import RIGS, ROOT, free_port, running, wait_for
 from stand_ins import BreakingResponses, Tgi, serving
 
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
@@ -191,3 +195,24 @@ def test_no_reply_of_llama_cpp_shows_what_another_tenant_has_cached(start_gatewa
         assert "predicted_n" in timings and not {"cache_n", "prompt_n"} & set(timings)
     start, *_ = events(post(f"{gateway.url}/v1/messages", {**ask, "stream": True}))
     assert start["message"]["usage"]["input_tokens"] == whole["usage"]["prompt_tokens"]
+
+
+def test_the_sdk_s_default_retries_outlast_a_restart(binary, engine, tmp_path):
+    listen, admin = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    config = {"listen": listen, "admin": {"listen": admin}, "anonymous": True}
+    config["pools"] = [{"name": "smol", "backends": [engine]}]
+    (tmp_path / "anteroom.yaml").write_text(json.dumps(config))
+    serve = [binary, "serve", "--config", tmp_path / "anteroom.yaml"]
+    chat = openai.OpenAI(base_url=f"http://{listen}/v1", api_key="none").chat.completions
+    ask = partial(chat.create, model="smol", messages=MESSAGES)
+    with running(serve, stdout=subprocess.PIPE) as old, ThreadPoolExecutor(1) as background:
+        wait_for("the gateway", lambda: urllib.request.urlopen(f"http://{admin}/readyz"))
+        with ask(stream=True, max_tokens=1500, extra_body={"ignore_eos": True}):
+            old.terminate()
+            wait_for("the drain", lambda: requests.get(f"http://{admin}/readyz").status_code == 503)
+            answer = background.submit(ask, max_tokens=1)
+            assert json.loads(old.stdout.readline())["outcome"] == "draining"
+        old.wait()
+        time.sleep(1)
+        with running(serve):
+            assert answer.result().choices

@@ -54,12 +54,14 @@ export const tile = (title, value, note, tone = "") =>
   make("section", "tile", make("h2", "", title), make("strong", tone, value), make("p", "quiet", note));
 
 /** Renders the sentences whose condition is true.
- * @type {(all: [boolean, Tone, string][]) => HTMLElement} */
+ * @type {(all: [boolean, Tone, Content][]) => HTMLElement} */
 export const notices = (all) =>
   make(
     "div",
     "notices",
-    ...all.filter(([holds]) => holds).map(([, tone, text]) => make("p", `notice ${tone}`, prose(text))),
+    ...all
+      .filter(([holds]) => holds)
+      .map(([, tone, text]) => make("p", `notice ${tone}`, text instanceof Node ? text : prose(text))),
   );
 
 /**

@@ -22,7 +22,14 @@ pub enum Page {
 impl Page {
     pub(crate) fn document(self) -> ([(HeaderName, String); 2], Html<String>) {
         let own = match self {
-            Self::Gateway => include_str!("../dashboard/gateway.js"),
+            Self::Gateway => concat!(
+                include_str!("../dashboard/advice.js"),
+                include_str!("../dashboard/verdict.js"),
+                include_str!("../dashboard/pools.js"),
+                include_str!("../dashboard/tenants.js"),
+                include_str!("../dashboard/requests.js"),
+                include_str!("../dashboard/gateway.js")
+            ),
             Self::Controller => include_str!("../dashboard/controller.js"),
         };
         // The modules are joined into one script, so their imports of each other are removed.

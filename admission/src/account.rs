@@ -5,7 +5,7 @@ use anteroom_config::Limits;
 use crate::estimate::MeanOutput;
 use crate::registry::{Registry, TenantId};
 use crate::tickets::TicketSet;
-use crate::{Bucket, KeyId, Rate, Reason, Refusal, Seconds, Sharing, Ticket};
+use crate::{Bucket, KeyId, Limit, Rate, Reason, Refusal, Seconds, Sharing, Ticket};
 
 #[derive(Default)]
 pub struct Account {
@@ -85,14 +85,20 @@ impl Account {
 }
 
 pub struct Key {
+    pub name: String,
     pub tenant: TenantId,
     pub account: Account,
     pub mean_output: MeanOutput,
 }
 
 impl Key {
-    pub fn new(tenant: TenantId) -> Self {
-        Self { tenant, account: Account::default(), mean_output: MeanOutput::default() }
+    pub fn new(tenant: TenantId, name: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            tenant,
+            account: Account::default(),
+            mean_output: MeanOutput::default(),
+        }
     }
 }
 
@@ -141,29 +147,42 @@ impl Quota {
 
     /// The refusal, if these buckets cannot pay for one request and `reserve` tokens. A reservation
     /// is capped at a full bucket. All buckets pay together, so the longest wait is the
-    /// `Retry-After`.
+    /// `Retry-After`. `quotas` are a key's and its tenant's.
     pub fn refusal(quotas: &[Self], prompt: f64, reserve: f64) -> Option<Refusal> {
         let mut worst: Option<Refusal> = None;
-        let mut consider = |reason, retry_after: Seconds| {
-            if retry_after > worst.map_or(0.0, |worst| worst.retry_after) {
-                worst = Some(Refusal { reason, retry_after, bottleneck: None });
-            }
-        };
-        for quota in quotas {
+        for (account, quota) in quotas.iter().enumerate() {
+            let mut consider = |reason, retry_after: Seconds, field, value| {
+                if retry_after > worst.map_or(0.0, |worst| worst.retry_after) {
+                    worst = Some(Refusal {
+                        reason,
+                        retry_after,
+                        bottleneck: None,
+                        limit: Limit::new(account, field, value),
+                    });
+                }
+            };
             if let Some(BucketLevel { rate, level }) = quota.requests {
-                consider(Reason::RateRequests, rate.wait(level, 1.0));
+                consider(
+                    Reason::RateRequests,
+                    rate.wait(level, 1.0),
+                    "requests_per_minute",
+                    rate.per_minute,
+                );
             }
-            match quota.tokens {
-                Some(BucketLevel { rate, .. }) if prompt > rate.burst => {
-                    consider(Reason::ExceedsLimit, f64::INFINITY);
+            let Some(BucketLevel { rate, level }) = quota.tokens else { continue };
+            let wait = if rate.burst == 0.0 {
+                f64::INFINITY
+            } else {
+                rate.wait(level, reserve.min(rate.burst))
+            };
+            match prompt > rate.burst {
+                true if rate.burst != rate.per_minute => {
+                    consider(Reason::ExceedsLimit, f64::INFINITY, "burst_tokens", rate.burst)
                 }
-                Some(BucketLevel { rate, .. }) if rate.burst == 0.0 => {
-                    consider(Reason::RateTokens, f64::INFINITY);
+                true => {
+                    consider(Reason::ExceedsLimit, f64::INFINITY, "tokens_per_minute", rate.burst)
                 }
-                Some(BucketLevel { rate, level }) => {
-                    consider(Reason::RateTokens, rate.wait(level, reserve.min(rate.burst)));
-                }
-                None => {}
+                false => consider(Reason::RateTokens, wait, "tokens_per_minute", rate.per_minute),
             }
         }
         worst
@@ -198,6 +217,15 @@ impl Accounts {
     /// Whether the key or its tenant already runs as many requests as its cap allows.
     pub fn is_at_cap(&self, key: KeyId) -> bool {
         self.open(key).contains(&false)
+    }
+
+    /// The key's cap if `account` is 0, and its tenant's if that is 1.
+    pub fn cap_of(&self, key: KeyId, account: usize) -> Option<Limit> {
+        Limit::new(account, "max_concurrency", self.of(key)[account].limits.max_concurrency?.into())
+    }
+
+    pub fn full_cap(&self, key: KeyId) -> Option<Limit> {
+        self.cap_of(key, self.open(key).iter().position(|is_open| !is_open)?)
     }
 
     /// Of the key's and the tenant's token buckets, over all gateways; infinite if there is none.

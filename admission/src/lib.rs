@@ -27,11 +27,12 @@ mod priority;
 mod queue;
 mod refusal;
 mod registry;
+mod rehearsal;
 mod request;
 mod signals;
 mod tickets;
 
-pub use self::core::{Admission, Ids, Metering, TenantState};
+pub use self::core::{AccountState, Admission, Ids, Metering, Prediction, TenantState};
 pub use account::{BucketLevel, Quota};
 pub use backend::Health;
 pub use bucket::{Bucket, Rate};
@@ -41,7 +42,7 @@ pub use pacing::{Bottleneck, EngineReport};
 pub use peers::{CapScope, PoolSummary, Sharing, Summary};
 pub use prefix::Prefix;
 pub use priority::PeerClass;
-pub use refusal::{Reason, Refusal};
+pub use refusal::{Limit, Reason, Refusal};
 pub use registry::{BackendId, KeyId, PoolId};
 pub use request::{
     Arrival, DryRun, Ending, Event, Grant, Interruption, Payment, Reach, Settlement, Ticket, Usage,

@@ -10,8 +10,9 @@ use crate::pacing::{Bottleneck, Gate, Job, Pacer};
 use crate::priority::Role;
 use crate::queue::Queue;
 use crate::registry::{Registry, TenantId};
+use crate::rehearsal::{Lengths, Throughput};
 use crate::request::Request;
-use crate::{BackendId, Health, Seconds, Sharing, Totals};
+use crate::{BackendId, Health, Seconds, Sharing, Ticket, Totals};
 
 /// How often a full backend is checked again, since its limits also relax with time.
 const RECHECK: Seconds = 0.1;
@@ -40,6 +41,10 @@ pub struct Pool {
     pub(crate) is_mixed: bool,
     /// Waiters with a [`Reach`](crate::Reach) of their own.
     pub(crate) narrow_waiters: u64,
+    /// In dry-run: the running requests whose fate cannot be told until its backends have been timed.
+    pub(crate) unrehearsed: Vec<(Ticket, Job)>,
+    pub(crate) lengths: Lengths,
+    pub(crate) throughput: Throughput,
     /// Since when it has refused requests for want of a backend, and started none.
     pub(crate) unserved_since: Option<Seconds>,
     /// The backend that higher classes are kept off, so that a long prefill can start on it.

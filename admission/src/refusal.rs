@@ -1,5 +1,7 @@
 //! Why a request was not served, and when to try again.
 
+use serde::Serialize;
+
 use crate::{Bottleneck, Seconds};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -10,6 +12,8 @@ pub enum Reason {
     Concurrency,
     /// The prompt alone is more than a token bucket holds.
     ExceedsLimit,
+    /// Admission keeps no budgets. It is told of this one in dry-run, so that the request takes no one's room.
+    Budget,
     QueueFull,
     QueueTimeout,
     /// Predicted to miss its deadline.
@@ -29,6 +33,7 @@ impl Reason {
             Self::RateTokens => "rate_limit_tokens",
             Self::Concurrency => "rate_limit_concurrency",
             Self::ExceedsLimit => "request_exceeds_limit",
+            Self::Budget => "budget_exhausted",
             Self::QueueFull => "queue_full",
             Self::QueueTimeout => "queue_timeout",
             Self::Overloaded => "overloaded",
@@ -51,6 +56,25 @@ pub struct Refusal {
     pub retry_after: Seconds,
     /// For a lack of capacity: why the backends took no more.
     pub bottleneck: Option<Bottleneck>,
+    /// For a key's or a tenant's own limit: which.
+    pub limit: Option<Limit>,
+}
+
+/// One of the `limits` of a key or of its tenant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Limit {
+    /// `key` or `tenant`.
+    pub of: &'static str,
+    /// Its field in the configuration.
+    pub field: &'static str,
+    pub value: u64,
+}
+
+impl Limit {
+    /// `account` is 0 for a key, and 1 for its tenant.
+    pub(crate) fn new(account: usize, field: &'static str, value: f64) -> Option<Self> {
+        Some(Self { of: ["key", "tenant"].get(account)?, field, value: value as u64 })
+    }
 }
 
 impl Refusal {
@@ -58,6 +82,6 @@ impl Refusal {
     pub const LONGEST_OBEYED: Seconds = 60.0;
 
     pub fn forever(reason: Reason) -> Self {
-        Self { reason, retry_after: f64::INFINITY, bottleneck: None }
+        Self { reason, retry_after: f64::INFINITY, bottleneck: None, limit: None }
     }
 }

@@ -5,7 +5,7 @@ use crate::estimate::{Estimate, cost};
 use crate::pacing::{InFlightId, Job};
 use crate::priority::POLICY;
 use crate::registry::TenantId;
-use crate::{BackendId, KeyId, PoolId, Prefix, Reason, Refusal, Seconds, Shape};
+use crate::{BackendId, KeyId, PoolId, Prefix, Refusal, Seconds, Shape};
 
 /// A request that is waiting or running. Tickets sort by age, oldest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -60,7 +60,7 @@ pub enum Payment {
     Local,
     /// Buckets shared with other gateways have already paid.
     Shared,
-    /// The shared buckets have refused.
+    /// The shared buckets have refused, or a budget has.
     Refused(Refusal),
 }
 
@@ -81,10 +81,10 @@ pub struct Grant {
     pub dry_run: Option<DryRun>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DryRun {
     WouldWait,
-    WouldRefuse(Reason),
+    WouldRefuse(Refusal),
 }
 
 /// The decision on a request that was waiting, or a demand on one that runs.
@@ -144,6 +144,8 @@ pub struct Settlement {
     pub continuations: u32,
     /// The tokens that those legs had reached. A prefix cache may spare the engine most of them.
     pub recomputed: u64,
+    /// The last word of a dry run, which may know more than it did in the [`Grant`].
+    pub dry_run: Option<DryRun>,
 }
 
 /// What the queue needs to know of a request.
@@ -186,6 +188,9 @@ pub(crate) struct Request {
     pub paid: Option<[f64; 2]>,
     pub run: Option<Run>,
     pub legs: Legs,
+    /// What enforcing would have done, and whether that is final.
+    pub dry_run: Option<DryRun>,
+    pub is_rehearsed: bool,
     /// It must run to its end.
     pub is_pinned: bool,
     /// It is being offered to the backends under its class's minimum share.

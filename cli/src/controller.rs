@@ -23,6 +23,9 @@ pub struct Args {
     /// The token for the admin port's data, which off loopback is closed without one
     #[arg(long, value_name = "FILE")]
     admin_token_file: Option<PathBuf>,
+    /// Serve /metrics with no token, also off loopback. They name namespaces and their spend
+    #[arg(long)]
+    public_metrics: bool,
     /// Serve this PEM certificate, reloaded as it changes, in place of its own
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -61,6 +64,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         webhook_listen: args.webhook_listen,
         admin_listen: args.admin_listen,
         admin_token: token.clone(),
+        has_public_metrics: args.public_metrics,
         tls: args.tls_cert.zip(args.tls_key),
         service: args.service,
         webhook_configuration: args.webhook_configuration,

@@ -24,10 +24,12 @@ gateway:
   # A Secret whose entries keys can name, as in `file: acme-web`. If empty, one is generated with
   # the entry `default`.
   keysSecret: ""
+  # As in a container, for the `OTEL_` variables and for secrets that the configuration names with `env:`.
+  env: []
   # New requests are still served for the delay, and running ones may go on for the timeout.
   drainDelaySeconds: 5
   drainTimeoutSeconds: 600
-  # The gateway's configuration file. The chart sets `listen`, `admin`, `drain_*`, `redis` and `store`.
+  # The gateway's configuration file. The chart sets `listen`, `admin.listen`, `admin.token`, `drain_*`, `redis` and `store`.
   config:
     pools:
       - name: default

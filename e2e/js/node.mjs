@@ -11,7 +11,8 @@ const prompt = "What is the capital of France?";
 
 async function vercelStream(model) {
   const result = { text: "", errors: [] };
-  for await (const part of streamText({ model, prompt, maxOutputTokens: 16, temperature: 0, onError() {} }).fullStream) {
+  for await (const part of streamText({ model, prompt, maxOutputTokens: 16, temperature: 0, onError() {} })
+    .fullStream) {
     if (part.type === "text-delta") result.text += part.text;
     if (part.type === "error") result.errors.push(`${part.error.name}: ${JSON.stringify(part.error)}`);
   }

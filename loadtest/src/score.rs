@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use anteroom_admission::Seconds;
+use anteroom_admission::{DryRun, Reason, Seconds};
 use serde::Serialize;
 
 use crate::engine::Profile;
@@ -35,9 +35,17 @@ pub struct Record {
     pub preemptions: u32,
     pub continuations: u32,
     pub recomputed: u32,
+    /// In a simulated dry run: why enforcing would have refused it.
+    pub predicted: Option<Reason>,
 }
 
 impl Record {
+    pub fn predict(&mut self, prediction: Option<DryRun>) {
+        if let Some(DryRun::WouldRefuse(refusal)) = prediction {
+            self.predicted = Some(refusal.reason);
+        }
+    }
+
     /// Notes that `tokens` of the reply have come by `now`.
     pub fn progress(&mut self, now: Seconds, tokens: u32, window: &Range<Seconds>) {
         self.first_token.get_or_insert(now);

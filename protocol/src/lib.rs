@@ -21,7 +21,7 @@ pub use reply::{
     Edits, EventMeter, ReplyEditor, ResponseTrail, Status, StreamError, Uncounted, Usage,
     UsageScanner, error_message, fault_of, usage_of_route,
 };
-pub use request::{Form, Inspection, RequestSize, inspect, rewrite};
+pub use request::{Form, Inspection, RequestSize, inspect, rewrite, with_adapter};
 pub use route::{Api, Dialect, MODELS, ROUTES, Route};
 pub use splice::{
     Assembler, Break, Continuation, Delivered, EmbeddingParts, PrefillProbe, Splicer, as_stream,

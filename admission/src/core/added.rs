@@ -21,10 +21,10 @@ impl Admission {
         (tenant, name): (&str, &str),
         limits: Limits,
     ) -> Option<KeyId> {
-        let (name, tenants) = (full_name(origin, tenant, name), &self.accounts.tenants);
+        let (full, tenants) = (full_name(origin, tenant, name), &self.accounts.tenants);
         let tenant = tenants.find(tenant).filter(|&id| tenants.is_listed(id))?;
-        let id = self.accounts.keys.list(&name, || Key::new(tenant));
-        self.accounts.added.insert(name, id);
+        let id = self.accounts.keys.list(&full, || Key::new(tenant, name));
+        self.accounts.added.insert(full, id);
         let account = &self.accounts.keys[id].account;
         let apply = |this: &mut Self| {
             let account = &mut this.accounts.keys[id].account;
@@ -60,7 +60,7 @@ impl Admission {
         let crate::account::Accounts { keys, tenants, added } = &mut self.accounts;
         added.retain(|name, id| {
             let tenant = keys[*id].tenant;
-            tenants.is_listed(tenant) && keys.list(name, || Key::new(tenant)) == *id
+            tenants.is_listed(tenant) && keys.list(name, || Key::new(tenant, name)) == *id
         });
     }
 

@@ -7,8 +7,8 @@ use crate::pool::Placement;
 use crate::priority::POLICY;
 use crate::request::{Legs, QueueEntry, Request};
 use crate::{
-    Arrival, Bottleneck, DryRun, Event, Grant, KeyId, Payment, PoolId, Quota, Reason, Refusal,
-    Seconds, Sharing, Ticket, Verdict,
+    Arrival, Bottleneck, DryRun, Event, KeyId, Payment, PoolId, Quota, Reason, Refusal, Seconds,
+    Sharing, Ticket, Verdict,
 };
 
 impl Admission {
@@ -41,11 +41,13 @@ impl Admission {
                 request.entry.cost * request.parts;
         }
         let is_light = request.is_light;
+        (request.dry_run, request.is_rehearsed) =
+            (limit_refusal.map(DryRun::WouldRefuse), limit_refusal.is_some());
         let slot = self.requests.insert(request);
         let ticket = self.ticket(slot);
         match self.dry_run {
             _ if is_light => self.admit_light(now, ticket),
-            true => self.admit_dry_run(now, ticket, limit_refusal),
+            true => self.admit_dry_run(now, ticket),
             false => self.admit(now, ticket),
         }
     }
@@ -80,7 +82,10 @@ impl Admission {
         reserve: f64,
     ) -> Option<Refusal> {
         match payment {
-            _ if self.accounts.has_zero_cap(key) => Some(Refusal::forever(Reason::Concurrency)),
+            _ if self.accounts.has_zero_cap(key) => Some(Refusal {
+                limit: self.accounts.full_cap(key),
+                ..Refusal::forever(Reason::Concurrency)
+            }),
             Payment::Shared => None,
             Payment::Refused(refusal) => Some(refusal),
             // A prompt that fits the whole bucket may overdraw this gateway's share of it.
@@ -209,6 +214,8 @@ impl Admission {
             run: None,
             legs: Legs::default(),
             is_pinned: false,
+            dry_run: None,
+            is_rehearsed: false,
             is_owed: false,
             is_parked: false,
         };
@@ -217,7 +224,7 @@ impl Admission {
     }
 
     /// Where a new request may run without overtaking a waiter.
-    fn place_newcomer(&self, now: Seconds, request: &Request) -> Placement {
+    pub(super) fn place_newcomer(&self, now: Seconds, request: &Request) -> Placement {
         let pool = &self.pools[request.pool];
         let held = self.accounts.is_at_cap(request.entry.key);
         match held || pool.queue.has_waiter_before(request.entry.class) {
@@ -306,29 +313,5 @@ impl Admission {
         } else {
             self.would_be_late(now, request).then_some(Reason::Overloaded)
         }
-    }
-
-    /// Dry-run: sends the request at once, and notes what would have happened to it.
-    pub(super) fn admit_dry_run(
-        &mut self,
-        now: Seconds,
-        ticket: Ticket,
-        limit_refusal: Option<Refusal>,
-    ) -> Verdict {
-        let request = &self.requests[ticket.slot];
-        let Placement::On(backend, job) = self.pools[request.pool].place(now, request, true, &[])
-        else {
-            return self.admit(now, ticket);
-        };
-        let dry_run = match (limit_refusal, self.place_newcomer(now, request)) {
-            (Some(refusal), _) => Some(DryRun::WouldRefuse(refusal.reason)),
-            (None, Placement::On(..)) => None,
-            (None, _) => {
-                Some(self.reason_not_to_queue(now, request).map_or(DryRun::WouldWait, |reason| {
-                    DryRun::WouldRefuse(self.attribute(request.entry.key, reason))
-                }))
-            }
-        };
-        Verdict::Run(Grant { dry_run, ..self.start(now, ticket, backend, job, false) })
     }
 }

@@ -260,6 +260,7 @@ impl Admission {
             self.set_parked(ticket, true);
         } else {
             self.requests.remove(ticket.slot);
+            self.pools[pool].unrehearsed.retain(|(other, _)| *other != ticket);
             paid.inspect(|&paid| self.accounts.settle(now, entry.key, paid, 0.0, 0.0));
         }
         match reason {
@@ -309,6 +310,7 @@ impl Admission {
             let patience = patience.min(self.classes[entry.class].queue_timeout.seconds());
             retry_after -= EARLY_RETURN * (patience - takes).clamp(0.0, retry_after);
         }
-        Refusal { reason, retry_after, bottleneck: pool.bottleneck.filter(|_| is_gated) }
+        let limit = self.accounts.full_cap(entry.key).filter(|_| reason == Reason::Concurrency);
+        Refusal { reason, retry_after, bottleneck: pool.bottleneck.filter(|_| is_gated), limit }
     }
 }

@@ -38,6 +38,9 @@ impl Admission {
         }
         let (id, pool) = (*id, &mut self.pools[*id]);
         pool.backend_at(now, run.backend).pacer.progress(run.in_flight, tokens as f64);
+        if self.dry_run {
+            pool.throughput.add(is_first.then_some(&run.job), tokens as f64);
+        }
         if pool.roles[entry.class].yields && run.seen > run.guaranteed {
             pool.queue.delivered(entry.class, cost(0.0, 0.0, tokens as f64));
         }
@@ -74,7 +77,7 @@ impl Admission {
         let verdict = match self.why_removed(ticket) {
             Some(reason) => Verdict::Refuse(self.refuse(now, ticket, reason)),
             None if self.requests[ticket.slot].entry.pause.is_some() => self.readmit(now, ticket),
-            None if self.dry_run => self.admit_dry_run(now, ticket, None),
+            None if self.dry_run => self.admit_dry_run(now, ticket),
             None => self.admit(now, ticket),
         };
         self.dispatch_after_release(now, pool, reopened);
@@ -100,7 +103,7 @@ impl Admission {
         self.note_time(now);
         let Some(request) = self.request(ticket) else { return Settlement::default() };
         let (pool, entry, charged) = (request.pool, request.entry, request.legs.charged);
-        let settlement = self.bill(now, request, ending);
+        let mut settlement = self.bill(now, request, ending);
         let reopened = match request.run {
             None => {
                 if request.is_parked {
@@ -126,13 +129,17 @@ impl Admission {
                 };
                 if let Ending::Served(usage) = ending {
                     self.learn(now, ticket, run, usage);
+                    self.rehearse(now, pool);
                 }
                 let extra = cost(prompt, cached.min(prompt), output) - entry.cost - charged;
                 let ran = matches!(ending, Ending::Served(_) | Ending::Interrupted(_));
                 self.release(now, ticket, run, extra, ran)
             }
         };
-        if let Some(paid) = self.requests.remove(ticket.slot).paid {
+        self.pools[pool].unrehearsed.retain(|(other, _)| *other != ticket);
+        let request = self.requests.remove(ticket.slot);
+        settlement.dry_run = request.dry_run;
+        if let Some(paid) = request.paid {
             let tokens = settlement.prompt as f64 + settlement.output as f64;
             self.accounts.settle(now, entry.key, paid, settlement.requests as f64, tokens);
         }
@@ -206,6 +213,10 @@ impl Admission {
             pool.traffic.add(&run.job);
         }
         pool.traffic.output.add(output / sequences);
+        if self.dry_run {
+            pool.lengths.add(output / sequences);
+            pool.throughput.add(run.streamed.is_none().then_some(&run.job), output - run.seen);
+        }
         let output = (output - kept).max(0.0);
         if is_whole && self.last_stall.is_none_or(|stall| stall <= run.sent) {
             pool.traffic.run_time.add(now - run.sent);

@@ -38,7 +38,12 @@ impl Pool {
 
 impl Admission {
     /// Its class's `ttft`, if this request can and should be held to it.
-    fn ttft_for(&self, request: &Request, backend: &Backend, job: &Job) -> Option<Seconds> {
+    pub(super) fn ttft_for(
+        &self,
+        request: &Request,
+        backend: &Backend,
+        job: &Job,
+    ) -> Option<Seconds> {
         let ttft = self.pools[request.pool].objectives[request.entry.class].ttft?;
         let applies = !request.is_cold
             && request.entry.pause.is_none()

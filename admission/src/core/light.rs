@@ -20,7 +20,12 @@ impl Admission {
             }
             Some(&backend) => {
                 self.set_parked(ticket, true);
-                return Verdict::Run(Grant { ticket, pool: id, backend, dry_run: None });
+                return Verdict::Run(Grant {
+                    ticket,
+                    pool: id,
+                    backend,
+                    dry_run: self.requests[ticket.slot].dry_run,
+                });
             }
         };
         Verdict::Refuse(self.refuse(now, ticket, reason))

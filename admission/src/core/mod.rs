@@ -3,6 +3,7 @@
 mod added;
 mod arrive;
 mod dispatch;
+mod dry_run;
 mod finish;
 mod forecast;
 mod light;
@@ -24,17 +25,19 @@ use slab::Slab;
 
 pub use self::overdraft::Metering;
 pub use self::reconfigure::Ids;
-pub use self::report::TenantState;
+pub use self::report::{AccountState, Prediction, TenantState};
 use crate::account::Accounts;
 use crate::heap::Heap;
 use crate::pool::Pool;
 use crate::registry::Registry;
+use crate::rehearsal::Rehearsal;
 use crate::request::Request;
 use crate::{Event, Seconds, Sharing, Ticket};
 
 #[derive(Default)]
 pub struct Admission {
     dry_run: bool,
+    rehearsal: Rehearsal,
     sharing: Sharing,
     /// When the last summary was made.
     summarized: Seconds,

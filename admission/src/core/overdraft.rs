@@ -4,7 +4,7 @@
 //! Past a bound on that debt, the requests that have outrun their reservations must stop.
 
 use super::Admission;
-use crate::{BucketLevel, Interruption, Reason, Refusal, Seconds, Ticket, Verdict};
+use crate::{BucketLevel, Interruption, Limit, Quota, Reason, Refusal, Seconds, Ticket, Verdict};
 
 /// The debt at which requests stop, as a part of the burst. The true debt must stay within one burst, though
 /// reports come late, and a stream with several tokens to an event is undercounted until its end.
@@ -45,15 +45,26 @@ impl Admission {
             self.accounts.top_up(now, key, paid, tokens);
         }
 
-        let buckets = self.accounts.quotas(now, key).into_iter().filter_map(|quota| quota.tokens);
-        let overdrawn = buckets.filter(|bucket| bucket.level < -MAX_DEBT * bucket.rate.burst);
-        let wait =
-            overdrawn.map(|BucketLevel { rate, level }| rate.wait(level, 0.0)).reduce(f64::max);
-        let refusal = |retry_after| Refusal { retry_after, ..Refusal::forever(Reason::RateTokens) };
+        let refusal = |(account, quota): (usize, Quota)| {
+            let BucketLevel { rate, level } =
+                quota.tokens.filter(|it| it.level < -MAX_DEBT * it.rate.burst)?;
+            let limit = Limit::new(
+                account,
+                "tokens_per_minute",
+                rate.per_minute * f64::from(self.sharing.gateways()),
+            );
+            Some(Refusal {
+                retry_after: rate.wait(level, 0.0),
+                limit,
+                ..Refusal::forever(Reason::RateTokens)
+            })
+        };
+        let refusals = self.accounts.quotas(now, key).into_iter().enumerate().filter_map(refusal);
+        let longest = refusals.max_by(|a, b| a.retry_after.total_cmp(&b.retry_after));
         // Stopping a request that generates nothing would save nothing.
         Metering {
             tokens,
-            over_limit: wait.filter(|_| has_outrun && output > 0.0 && !self.dry_run).map(refusal),
+            over_limit: longest.filter(|_| has_outrun && output > 0.0 && !self.dry_run),
         }
     }
 

@@ -86,6 +86,7 @@ impl Admission {
         }
         if new_index.iter().copied().ne(0..config.classes.len()) {
             self.recount_classes(now);
+            self.rehearsal = Default::default();
         }
         self.accounts.apply_limits(now, self.sharing);
         ids
@@ -113,7 +114,8 @@ impl Admission {
             *tenants[tenant].account.limits = entry.limits;
             let list_key = |key: &anteroom_config::Key| {
                 // No name holds a control character.
-                let id = keys.list(&format!("{}\n{}", entry.name, key.name), || Key::new(tenant));
+                let id = keys
+                    .list(&format!("{}\n{}", entry.name, key.name), || Key::new(tenant, &key.name));
                 *keys[id].account.limits = key.limits;
                 if key.is_revoked() {
                     keys.unlist(id);

@@ -3,9 +3,16 @@
 use foldhash::HashMap;
 
 use super::Admission;
+use crate::account::{Account, Key};
 use crate::backend::Backend;
 use crate::pool::Pool;
-use crate::{BackendSignals, ClassSignals, PoolSignals, Quota, Seconds, Ticket};
+use crate::request::Request;
+use crate::{
+    BackendSignals, ClassSignals, DryRun, PoolSignals, Quota, Reason, Refusal, Seconds, Ticket,
+};
+
+/// Of one tenant, in a [`TenantState`].
+const MAX_KEYS: usize = 8;
 
 fn draining<'a>(backends: impl Iterator<Item = &'a Backend>) -> Vec<BackendSignals> {
     let signals = |backend: &Backend| BackendSignals {
@@ -16,14 +23,33 @@ fn draining<'a>(backends: impl Iterator<Item = &'a Backend>) -> Vec<BackendSigna
     backends.filter(|backend| !backend.running.is_empty()).map(signals).collect()
 }
 
-/// One tenant at one moment.
+/// One key or tenant at one moment.
 #[derive(Clone, Debug, PartialEq)]
-pub struct TenantState<'a> {
-    pub name: &'a str,
-    pub weight: f64,
+pub struct AccountState {
+    pub name: String,
     pub running: u64,
     pub waiting: u64,
+    pub cap: Option<u32>,
+    /// With several gateways, this one's share.
     pub quota: Quota,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TenantState {
+    pub account: AccountState,
+    pub weight: f64,
+    /// Those that have limits of their own and are using them.
+    pub keys: Vec<AccountState>,
+}
+
+/// In dry-run: a request that is still running, and that enforcing would have refused or may have.
+pub struct Prediction {
+    pub tenant: String,
+    pub key: String,
+    pub class: String,
+    pub pool: String,
+    /// `None` while that cannot be told.
+    pub refusal: Option<Refusal>,
 }
 
 impl Admission {
@@ -32,14 +58,69 @@ impl Admission {
         self.requests.len()
     }
 
-    pub fn tenants(&self, now: Seconds) -> impl Iterator<Item = TenantState<'_>> {
-        self.accounts.tenants.listed().map(move |(_, tenant)| TenantState {
-            name: &tenant.name,
-            weight: tenant.weight,
-            running: tenant.account.running.into(),
-            waiting: tenant.account.waiting.into(),
-            quota: tenant.account.quota(now),
-        })
+    /// The tenants that have requests now, and those that `also` picks by name. Takes time in proportion to
+    /// the number of keys.
+    pub fn tenants(&self, now: Seconds, also: impl Fn(&str) -> bool) -> Vec<TenantState> {
+        let state = |name: &str, account: &Account| AccountState {
+            name: name.to_owned(),
+            running: account.running.into(),
+            waiting: account.waiting.into(),
+            cap: account.limits.max_concurrency,
+            quota: account.quota(now),
+        };
+        let wanted =
+            self.accounts.tenants.listed().filter(|(_, it)| it.account.in_use() || also(&it.name));
+        let mut tenants: HashMap<_, _> = wanted
+            .map(|(id, it)| {
+                (
+                    id,
+                    TenantState {
+                        account: state(&it.name, &it.account),
+                        weight: it.weight,
+                        keys: Vec::new(),
+                    },
+                )
+            })
+            .collect();
+        for (_, Key { name, tenant, account, .. }) in self.accounts.keys.listed() {
+            let Quota { requests, tokens } = account.quota(now);
+            let is_drawn = requests.into_iter().chain(tokens).any(|it| it.level < it.rate.burst);
+            if (is_drawn || (account.cap.is_some() && account.in_use()))
+                && let Some(tenant) = tenants.get_mut(tenant).filter(|it| it.keys.len() < MAX_KEYS)
+            {
+                tenant.keys.push(state(name, account));
+            }
+        }
+        tenants.into_values().collect()
+    }
+
+    pub fn predictions(&self) -> Vec<Prediction> {
+        let predict = |request: &Request| {
+            let refusal = match request.dry_run.filter(|_| self.dry_run)? {
+                DryRun::WouldRefuse(refusal) => Some(refusal),
+                DryRun::WouldWait if request.is_rehearsed => return None,
+                DryRun::WouldWait => None,
+            };
+            Some(Prediction {
+                tenant: self.accounts.tenants[request.entry.tenant].name.clone(),
+                key: self.accounts.keys[request.entry.key].name.clone(),
+                class: self.classes[request.entry.class].name.clone(),
+                pool: self.pools[request.pool].name.clone(),
+                refusal,
+            })
+        };
+        self.requests.iter().filter_map(|(_, request)| predict(request)).collect()
+    }
+
+    /// Why a waiter waits: `concurrency` for its own cap, `no_backend`, or the backends' bottleneck.
+    pub fn why_waiting(&self, ticket: Ticket) -> &'static str {
+        let Some(request) = self.request(ticket) else { return "" };
+        let pool = &self.pools[request.pool];
+        match pool.bottleneck {
+            _ if self.accounts.is_at_cap(request.entry.key) => "concurrency",
+            Some(bottleneck) if pool.eligible(request).next().is_some() => bottleneck.code(),
+            _ => Reason::NoBackend.code(),
+        }
     }
 
     /// The names of removed pools that still run requests, each with the backends that do.

@@ -319,11 +319,11 @@ fn run(seed: u64, paced: bool) -> u32 {
     }
     assert_eq!((books.rig.admission.outstanding(), books.rig.admission.next_wake()), (0, None));
     assert!(
-        books
-            .rig
-            .admission
-            .tenants(books.rig.now)
-            .all(|tenant| tenant.running + tenant.waiting == 0)
+        books.rig.admission.tenants(books.rig.now, |_| true).iter().all(|tenant| tenant
+            .account
+            .running
+            + tenant.account.waiting
+            == 0)
     );
     assert!(
         books

@@ -18,7 +18,11 @@ fn tokens_are_reserved_then_charged_as_they_stream_then_settled() {
     assert_eq!(rig.tokens_left(0, 0), -200.0);
     assert_eq!(
         rig.refused(ASK),
-        Refusal { reason: Reason::RateTokens, retry_after: 22.0, bottleneck: None }
+        Refusal {
+            retry_after: 22.0,
+            limit: Some(Limit { of: "key", field: "tokens_per_minute", value: 600 }),
+            ..Refusal::forever(Reason::RateTokens)
+        }
     );
     rig.finish(ticket, Ask { prompt: 90, output: 710, ..ASK }.served());
     assert_eq!(rig.tokens_left(0, 0), -200.0);
@@ -30,7 +34,11 @@ fn key_and_tenant_pay_together_or_not_at_all() {
     rig.run(Ask { key: 1, ..ASK });
     assert_eq!(
         rig.refused(ASK),
-        Refusal { reason: Reason::RateRequests, retry_after: 60.0, bottleneck: None }
+        Refusal {
+            retry_after: 60.0,
+            limit: Some(Limit { of: "tenant", field: "requests_per_minute", value: 1 }),
+            ..Refusal::forever(Reason::RateRequests)
+        }
     );
     assert_eq!(rig.tokens_left(0, 0), 600.0);
 }
@@ -38,7 +46,13 @@ fn key_and_tenant_pay_together_or_not_at_all() {
 #[test]
 fn a_reservation_is_at_most_a_bucket_and_a_larger_prompt_never_fits() {
     let mut rig = Rig::new(&limited("tokens_per_minute: 600, burst_tokens: 100", ""));
-    assert_eq!(rig.refused(Ask { prompt: 101, ..ASK }), Refusal::forever(Reason::ExceedsLimit));
+    assert_eq!(
+        rig.refused(Ask { prompt: 101, ..ASK }),
+        Refusal {
+            limit: Some(Limit { of: "key", field: "burst_tokens", value: 100 }),
+            ..Refusal::forever(Reason::ExceedsLimit)
+        }
+    );
     rig.run(Ask { output: 100_000, ..ASK });
     assert_eq!(rig.tokens_left(0, 0), 0.0);
 }

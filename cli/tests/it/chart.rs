@@ -231,7 +231,7 @@ async fn every_manifest_is_accepted_and_the_baseline_refuses_by_itself() {
 
     let everything = json!({
         "serviceMonitor": {"enabled": true}, "prometheusRule": {"enabled": true}, "grafanaDashboard": {"enabled": true},
-        "gateway": {"replicas": 3}, "redis": {"url": "redis://redis:6379", "passwordSecret": "redis"},
+        "gateway": {"replicas": 3, "env": [{"name": "OTEL_SERVICE_NAME", "value": "llm"}]}, "redis": {"url": "redis://redis:6379", "passwordSecret": "redis"},
         "store": {"urlSecret": "postgres"},
         "image": {"pullSecrets": ["registry"]}, "webhook": {"tenantIsolation": true},
         "autoscaler": {"extraTargets": [{"apiGroup": "example.com", "resource": "fleets"}], "tokenSecretNames": ["token"], "gatewayNetworks": ["10.0.0.0/8", "fd00::/8"]},

@@ -16,14 +16,15 @@ async fn two() -> (Backend, Backend, Gateway) {
 
 #[tokio::test]
 async fn a_backend_that_fails_fast_in_any_way_soon_gets_no_work_and_charges_nothing() {
-    for way in 0..4 {
+    for way in 0..8 {
         let (first, second, gateway) = two().await;
         let failing = first.url.clone();
         first.automate(move |call| async move {
             let error = json!({"error": {"message": "CUDA error", "http_status_code": 422}});
             match way {
                 0 => _ = call.stream().send(format!("data: {error}\n\n{DONE}")).await,
-                way => call.answer([200, 424, 500][way - 1], error),
+                7 => call.respond("<html>CUDA"),
+                way => call.answer([200, 424, 500, 404, 408, 302][way - 1], error),
             }
         });
         second.automate(async |call| call.ok());
@@ -33,12 +34,34 @@ async fn a_backend_that_fails_fast_in_any_way_soon_gets_no_work_and_charges_noth
             failures += u32::from(text.contains("CUDA"));
             assert_eq!(charge == [0, 0], text.contains("CUDA"));
         }
+        // A reply that is garbled is asked of the other backend.
         assert_eq!(
             (failures, gateway.metric("backend_up", &[("backend", &failing)]).await),
-            (3, 0.0),
+            (if way == 7 { 0 } else { 3 }, 0.0),
             "{way}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_backend_that_rejects_or_never_answers_what_its_peer_serves_soon_gets_no_work() {
+    let check = async |hangs: bool| {
+        let (first, second, gateway) = two().await;
+        first.automate(move |mut call| async move {
+            if hangs { call.cancelled().await } else { call.answer(400, json!({})) }
+        });
+        second.automate(async |call| call.ok());
+        let ask = |key| {
+            gateway.post(key, CHAT, &chat()).timeout(std::time::Duration::from_millis(1100)).send()
+        };
+        eventually("an ejection", async || {
+            futures_util::future::join_all(["a", "b", "c", "d"].map(ask)).await;
+            (gateway.metric("backend_up", &[]).await == 1.0).then_some(())
+        })
+        .await;
+        assert_eq!(ask("a").await.unwrap().status(), 200);
+    };
+    tokio::join!(check(false), check(true));
 }
 
 #[tokio::test]

@@ -31,6 +31,10 @@ async fn salts_and_media_ids_are_scoped_to_their_tenant() {
         let [own, again, another, theirs] = [0, 1, 2, 3].map(|turn| &seen[turn][at]);
         assert!(own == again && own != another && own != theirs && own != "x");
     }
+    let result =
+        json!({"type": "function_call_output", "output": [{"type": "input_image", "uuid": "x"}]});
+    let _reply = go(gateway.post("a", "/v1/responses", &json!({"model": "m", "input": [result]})));
+    assert_eq!(backend.next().await.json()["input"][0]["output"][0]["uuid"], seen[0][1]);
 }
 
 #[tokio::test]
@@ -80,7 +84,9 @@ async fn a_stored_response_belongs_to_its_tenant_and_returns_to_its_backend_thro
     call.answer(200, json!({"previous_response_id": engine_id}));
     assert_eq!(reply.await.unwrap().json::<Value>().await.unwrap()["previous_response_id"], *id);
 
-    for stolen in [id, engine_id, &theirs.replace(their_engine_id, engine_id)] {
+    let [forged, unmarked] =
+        [engine_id, "resp_1"].map(|other| theirs.replace(their_engine_id, other));
+    for stolen in [id, engine_id, &forged, &unmarked] {
         let request = gateway.post("b", "/v1/responses", &ask(Some(stolen)));
         assert_eq!(refusal(request).await, "404 previous_response_not_found");
     }

@@ -10,6 +10,7 @@ mod commands;
 mod continuing;
 mod dashboard;
 mod discovery;
+mod dry_run;
 mod examples;
 mod failures;
 mod framing;

@@ -82,7 +82,9 @@ async fn pooling_and_tei_routes_are_charged_wherever_they_give_their_usage() {
             let reply = go(gateway.post("a", path, &json!({"inputs": "text"})));
             let call = backend.next().await;
             assert_eq!(call.path, path);
-            call.respond(([header], body));
+            let kind =
+                if body == "bytes" { "application/octet-stream" } else { "application/json" };
+            call.respond(([header, ("content-type", kind)], body));
             assert_eq!(
                 gateway.charge(reply.await.unwrap()).await,
                 (body.to_owned(), [prompt, 0]),
@@ -128,6 +130,12 @@ async fn a_transcription_is_routed_by_its_form_and_charged_by_the_second() {
     call.answer(200, json!({"text": "12345678", "usage": {"type": "duration", "seconds": 3}}));
     assert_eq!(gateway.charge(reply.await.unwrap()).await.1, [150, 2]);
 
+    let reply = go(upload(&[part("x", "; name=\"model\"\r\n\r\nsecret")]));
+    let call = backend.next().await;
+    assert_eq!(call.body, [&file, &part("x", "\r\n\r\nsecret"), "--b--\r\n"].concat());
+    call.ok();
+    reply.await.unwrap();
+
     let reply = go(upload(&[part("stream", "\r\n\r\nTrue")]));
     let call = backend.next().await;
     assert!(String::from_utf8_lossy(&call.body).contains("stream_include_usage"));
@@ -148,6 +156,12 @@ async fn a_prompt_is_held_to_its_limit_by_its_text_wherever_and_however_that_is_
     let (mut backend, gateway) = pair(limits(json!({"tokens_per_minute": 3000}))).await;
     let hidden = merged(chat(), json!({"chat_template_kwargs": {"note": "word ".repeat(4000)}}));
     assert_eq!(refusal(gateway.post("a", CHAT, &hidden)).await, "429 request_exceeds_limit");
+    let call = json!([{"type": "tool_use", "input": {"file_data": "字".repeat(8000)}}]);
+    let disguised = merged(chat(), json!({"messages": {"content": call}}));
+    assert_eq!(
+        refusal(gateway.post("a", "/v1/messages", &disguised)).await,
+        "429 request_exceeds_limit"
+    );
     let escaped = chat().to_string().replace("private", &r"\u044f".repeat(4000));
     let reply = go(gateway.post("a", CHAT, &chat()).body(escaped));
     backend.next().await.ok();
@@ -169,6 +183,36 @@ async fn a_stream_that_ends_with_a_choice_unfinished_is_an_error_and_free() {
         text.starts_with(TOKEN) && text.contains("backend_error") && charge == [0, 0],
         "{text}"
     );
+}
+
+#[tokio::test]
+async fn an_answer_that_is_garbled_or_ends_in_error_is_an_error_and_free() {
+    let (mut backend, gateway) = pair(json!({"pools": {"continue_streams": false}})).await;
+    for body in [
+        "",
+        "<html>",
+        r#"{"choices":[{"message":{"content":"ha"#,
+        r#"{"choices":[{"finish_reason":"error"}]}"#,
+    ] {
+        let reply = gateway.ask("a", &chat());
+        backend.next().await.respond(body);
+        let reply = reply.await.unwrap();
+        assert_eq!(
+            (reply.status().as_u16(), gateway.charge(reply).await.1),
+            (502, [0, 0]),
+            "{body}"
+        );
+    }
+    let reply = go(gateway.post("a", "/v1/messages", &streamed()));
+    let text = json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "ha"}});
+    backend
+        .next()
+        .await
+        .stream()
+        .send(format!("event: content_block_delta\ndata: {text}\n\n{DONE}"))
+        .await;
+    let (stream, charge) = gateway.charge(reply.await.unwrap()).await;
+    assert!(stream.contains("event: error") && charge == [0, 0], "{stream}");
 }
 
 #[tokio::test]

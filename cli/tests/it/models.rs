@@ -259,3 +259,68 @@ fn check_reports_each_name_that_nothing_serves() {
         assert!(check(json!(null), patch).is_ok());
     }
 }
+
+#[tokio::test]
+async fn a_stream_falls_back_when_its_engine_says_in_it_that_it_is_full() {
+    let (full, mut spare) = (Backend::vllm(&["big"]).await, Backend::vllm(&["small"]).await);
+    let models = json!([{"name": "m", "targets": [{"model": "big"}], "fallbacks": ["small"]}]);
+    let pools = [pool("p", &[&full.url]), pool("q", &[&spare.url])];
+    let classes = json!([{"name": "standard", "queue_timeout": "0s"}]);
+    let gateway =
+        Gateway::start(&config("", json!({"pools": pools, "models": models, "classes": classes})))
+            .await;
+    let event = "data: {\"error\":\"Model is overloaded\",\"error_type\":\"overloaded\"}\n\n";
+    full.automate(move |call| async move { _ = call.stream().send(event).await });
+    let (_stream, reply) = gateway.open_stream(&mut spare, "a").await;
+    assert_eq!(header(&reply, "x-anteroom-model"), "small");
+}
+
+#[tokio::test]
+async fn on_tgi_s_own_routes_an_adapter_answers_under_any_of_its_names_and_the_base_under_none() {
+    let mut backend = Backend::start().await;
+    *backend.models.lock().unwrap() = json!([{"id": "base", "owned_by": "base"}]);
+    let patch = json!({
+        "pools": {"models": ["base", "ad"]},
+        "models": [{"name": "tuned", "targets": [{"model": "ad"}]}],
+        "tenants": {"keys": {"pool": "p", "models": ["ad", "tuned"]}},
+    });
+    let gateway = Gateway::start(&config(&backend.url, patch)).await;
+    gateway.reaches("backend_up", &[], 1.0).await;
+    for name in [
+        json!({"model": "ad"}),
+        json!({"model": "tuned"}),
+        json!({"parameters": {"adapter_id": "tuned"}}),
+    ] {
+        let _reply = go(gateway.post("a", "/generate", &merged(json!({"inputs": "x"}), name)));
+        assert_eq!(backend.next().await.json()["parameters"]["adapter_id"], "ad");
+    }
+    for (path, body) in [("/generate", json!({"inputs": "x"})), (CHAT, chat_with("tgi"))] {
+        assert_eq!(refusal(gateway.post("a", path, &body)).await, "403 model_not_allowed");
+    }
+}
+
+#[tokio::test]
+async fn sglang_s_adapters_go_by_both_their_names_and_show_no_path() {
+    let mut backend = Backend::start().await;
+    let adapter = json!({"id": "ad", "owned_by": "sglang", "parent": "m", "root": "/srv/ad"});
+    *backend.models.lock().unwrap() = json!([{"id": "m", "owned_by": "sglang"}, adapter]);
+    let gateway = Gateway::start(&config(&backend.url, json!({"pools": {"models": null}}))).await;
+    let _reply = gateway.ask("a", &chat_with("m:ad"));
+    assert_eq!(backend.next().await.json()["model"], "m:ad");
+    assert!(!gateway.get("a", "/v1/models").await.to_string().contains("/srv"));
+}
+
+#[tokio::test]
+async fn tei_s_model_is_learned_from_its_info_and_it_answers_for_no_other() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let page = |body: Value| axum::routing::any(async move || axum::Json(body));
+    let tei = axum::Router::new()
+        .route("/info", page(json!({"model_id": "bge"})))
+        .route("/v1/embeddings", page(json!({"data": []})));
+    tokio::spawn(axum::serve(listener, tei).into_future());
+    let gateway = Gateway::start(&config(&url, json!({"pools": {"models": null}}))).await;
+    let embed = |model| gateway.post("a", "/v1/embeddings", &json!({"model": model, "input": "x"}));
+    assert_eq!(embed("bge").send().await.unwrap().status(), 200);
+    assert_eq!(refusal(embed("e5")).await, "404 model_not_found");
+}

@@ -165,3 +165,56 @@ async fn the_manual_s_redis_acl_is_enough() {
         (0.0, "")
     );
 }
+
+#[tokio::test]
+async fn idle_sockets_make_way_at_the_configured_bound_too() {
+    let (mut backend, gateway) = pair(json!({"http": {"max_connections": 5}})).await;
+    let _idle =
+        futures_util::future::join_all((0..5).map(|_| TcpStream::connect(&gateway.address))).await;
+    gateway.reaches("connections", &[], 5.0).await;
+    gateway.round_trip(&mut backend, "a").await;
+}
+
+#[tokio::test]
+async fn a_client_that_leaves_while_redis_is_asked_pays_nothing() {
+    let redis = Redis::start().await;
+    let patch =
+        merged(sharing(json!({"url": redis.url()})), limits(json!({"requests_per_minute": 1})));
+    let (mut backend, gateway) = pair(patch).await;
+    joined(std::slice::from_ref(&gateway)).await;
+    redis.cli("client pause 60000 write");
+    let leaving = gateway.ask("a", &chat());
+    gateway.reaches("active_requests", &[], 1.0).await;
+    leaving.abort();
+    gateway.reaches("active_requests", &[], 0.0).await;
+    redis.cli("client unpause");
+    assert!(backend.pending().is_empty());
+    backend.automate(async |call| call.ok());
+    let is_served = async || gateway.ask("a", &chat()).await.unwrap().error_for_status().ok();
+    eventually("the refund", is_served).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a Kubernetes control plane: make e2e"]
+async fn the_controller_s_metrics_are_closed_off_loopback_and_idle_sockets_shut_out_no_probe() {
+    let hook = Webhook::start(1, &[]).await;
+    for (flags, status) in [(&[][..], 401), (&["--public-metrics"], 200)] {
+        let mut command =
+            anteroom(&["controller", "--namespace", "anteroom", "--admin-listen", "0.0.0.0:0"]);
+        command
+            .args(["--webhook-listen", "127.0.0.1:0"])
+            .args(flags)
+            .env("KUBECONFIG", &hook.cluster.kubeconfig);
+        let process = Process::start(&mut command);
+        let admin =
+            process.ready().await["admin"].as_str().unwrap().replace("0.0.0.0", "127.0.0.1");
+        let mut idle = Vec::new();
+        for _ in 0..300 {
+            idle.push(TcpStream::connect(&admin).await.unwrap());
+        }
+        assert_eq!(
+            direct().get(format!("http://{admin}/metrics")).send().await.unwrap().status(),
+            status
+        );
+    }
+}

@@ -21,6 +21,7 @@ pub fn router(
     log: Arc<DecisionLog>,
     token: Option<TokenFile>,
     is_loopback: bool,
+    has_public_metrics: bool,
 ) -> Router {
     let (denials, unjudged) = (log.clone(), log.clone());
     let metrics = async move |State(cluster): Shared| {
@@ -44,7 +45,7 @@ pub fn router(
     let guard = Guard {
         token,
         is_loopback,
-        has_public_metrics: Arc::new(|| false),
+        has_public_metrics: Arc::new(move || has_public_metrics),
         setting: "--admin-token-file",
     };
     let guarded = guard.around(data, get(metrics), Page::Controller);

@@ -4,6 +4,7 @@ mod admin;
 mod inventory;
 mod metrics;
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use ipnet::IpNet;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
 use tokio_rustls::TlsAcceptor;
 
 use crate::autoscale::{self, OwnGateways};
@@ -29,6 +31,8 @@ use crate::queue;
 use crate::webhook::{self, DecisionLog};
 
 const MAX_CONNECTIONS: usize = 4096;
+/// Beyond these the oldest makes way, so that idle sockets shut out no probe and leave the webhook its descriptors.
+const MAX_ADMIN_CONNECTIONS: usize = 128;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the API server keeps a connection idle, so that it is the one to close.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -40,6 +44,7 @@ pub struct Options {
     pub webhook_listen: SocketAddr,
     pub admin_listen: SocketAddr,
     pub admin_token: Option<TokenFile>,
+    pub has_public_metrics: bool,
     /// A certificate and its key. With none, a self-signed one is made from the next three fields.
     pub tls: Option<(PathBuf, PathBuf)>,
     pub service: String,
@@ -88,8 +93,14 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let fetcher = Fetcher::new(AddressRule(options.gateway_networks.clone()))?;
     tokio::spawn(autoscale::run(cluster.clone(), options.gateways.clone(), fetcher));
     let is_loopback = admin_listen.ip().is_loopback();
-    let router = admin::router(cluster.clone(), log.clone(), options.admin_token, is_loopback);
-    tokio::spawn(axum::serve(admin, router).into_future());
+    let router = admin::router(
+        cluster.clone(),
+        log.clone(),
+        options.admin_token,
+        is_loopback,
+        options.has_public_metrics,
+    );
+    tokio::spawn(serve_admin(admin, router));
     let mut elector = LeaderElector::new(cluster.clone());
     let work = async {
         // Before the policies are read, every pod would be allowed.
@@ -97,7 +108,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
         tracing::info!(%listen, admin = %admin_address, "ready");
-        tokio::spawn(serve_reviews(reviews, webhook::router(cluster, log), tls));
+        tokio::spawn(serve_reviews(reviews, webhook::router(cluster, log.clone()), tls));
         elector.run().await;
     };
     tokio::select! {
@@ -105,7 +116,27 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         _ = terminate.recv() => {}
     }
     let _ = tokio::join!(tokio::time::timeout(DRAIN, elector.release()), tokio::time::sleep(DRAIN));
+    log.close();
     Ok(())
+}
+
+fn http() -> hyper::server::conn::http1::Builder {
+    let mut builder = hyper::server::conn::http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
+    builder
+}
+
+async fn serve_admin(mut listener: TcpListener, router: axum::Router) {
+    let mut connections = VecDeque::<JoinHandle<_>>::new();
+    loop {
+        let (stream, _) = axum::serve::Listener::accept(&mut listener).await;
+        connections.retain(|task| !task.is_finished());
+        if connections.len() >= MAX_ADMIN_CONNECTIONS {
+            connections.pop_front().iter().for_each(JoinHandle::abort);
+        }
+        let service = TowerToHyperService::new(router.clone());
+        connections.push_back(tokio::spawn(http().serve_connection(TokioIo::new(stream), service)));
+    }
 }
 
 async fn serve_reviews(
@@ -122,9 +153,7 @@ async fn serve_reviews(
             stream.set_nodelay(true).ok()?;
             let handshake = TlsAcceptor::from(config?).accept(stream);
             let stream = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await.ok()?.ok()?;
-            let mut builder = hyper::server::conn::http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
-            builder.serve_connection(TokioIo::new(stream), service).await.ok()
+            http().serve_connection(TokioIo::new(stream), service).await.ok()
         });
     }
 }

@@ -1,10 +1,13 @@
 //! The record of the webhook's decisions: a log, counters, and what was lately denied or not judged.
 
 use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::sync::LazyLock;
 
+use anteroom_admin::{Output, STDERR};
 use anteroom_config::policy::Mode;
 use parking_lot::Mutex;
-use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
@@ -14,6 +17,8 @@ use crate::inventory::Pod;
 use crate::policy::{Finding, Verdict, round_gpus};
 
 const MAX_RECENT: usize = 200;
+
+static STDOUT: LazyLock<Output> = LazyLock::new(|| Output::start("decisions", io::stdout()));
 
 pub type MetricLabels = Vec<(&'static str, String)>;
 
@@ -97,8 +102,7 @@ impl DecisionLog {
             "dryRun": request.dry_run, "gpus": round_gpus(verdict.gpus), "model": verdict.model,
             "violations": verdict.violations, "waits": verdict.waits, "patches": verdict.changes, "unjudged": verdict.unjudged, "remarks": verdict.notes,
         });
-        let _ =
-            std::io::Write::write_all(&mut std::io::stdout(), format!("{decision}\n").as_bytes());
+        let _ = STDOUT.writer().write_all(format!("{decision}\n").as_bytes());
         let group = |findings: &[Finding]| {
             let rules: Vec<_> = findings.iter().map(|one| one.rule).collect();
             format!("{workload} {result} {} {rules:?}", request.dry_run)
@@ -111,6 +115,11 @@ impl DecisionLog {
         }
     }
 
+    /// Writes out the lines that are still buffered.
+    pub fn close(&self) {
+        STDOUT.close();
+    }
+
     pub fn register(&self, registry: &mut Registry) {
         // Start the series at 0, so that Prometheus sees the first denials as an increase.
         self.decisions.get_or_create(&vec![("result", "denied".into())]).inc_by(0);
@@ -118,5 +127,7 @@ impl DecisionLog {
         registry.register("admission_decisions", help, self.decisions.clone());
         let help = "Violations, waits, patches and unjudged rules";
         registry.register("admission_findings", help, self.findings.clone());
+        let dropped = ConstCounter::new(STDOUT.dropped_lines() + STDERR.dropped_lines());
+        registry.register("log_dropped_lines", "Lines that the output did not take", dropped);
     }
 }

@@ -31,6 +31,28 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Requests to {{ $labels.pool }} find no backend"
+      - alert: AnteroomBackendsFailing
+        expr: |
+          sum by (pool) (rate(anteroom_requests_total{outcome=~"backend_error|backend_timeout"}[5m]))
+            / sum by (pool) (rate(anteroom_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Backends fail {{ $value | humanizePercentage }} of the requests to {{ $labels.pool }}"
+      - alert: AnteroomWorkRecomputed
+        expr: |
+          sum by (pool) (rate(anteroom_recomputed_tokens_total[15m]))
+            / sum by (pool) (rate(anteroom_tokens_total[15m])) > 0.5
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pool }} computes {{ $value | humanizePercentage }} of its tokens again, after cuts"
+      - alert: AnteroomLogLinesLost
+        expr: sum(rate(anteroom_access_log_dropped_lines_total[5m])) > 0 or sum(rate(anteroom_log_dropped_lines_total[5m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Log lines are being dropped
       - alert: AnteroomRedisFallback
         expr: sum(max_over_time(anteroom_redis_fallback[1m])) > 0
         for: 5m

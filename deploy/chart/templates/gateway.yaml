@@ -2,7 +2,7 @@
 {{- $own := .Values.gateway }}
 {{- $config := deepCopy $own.config }}
 {{- $_ := set $config "listen" (include "anteroom.listen" (list $ $own.port)) }}
-{{- $_ = set $config "admin" (dict "listen" (include "anteroom.listen" (list $ .Values.admin.port)) "token" (dict "file" "admin/token")) }}
+{{- $_ = set $config "admin" (merge (dict "listen" (include "anteroom.listen" (list $ .Values.admin.port)) "token" (dict "file" "admin/token")) (omit ($config.admin | default dict) "listen" "token")) }}
 {{- $_ = set $config "drain_delay" (printf "%ds" (int $own.drainDelaySeconds)) }}
 {{- $_ = set $config "drain_timeout" (printf "%ds" (int $own.drainTimeoutSeconds)) }}
 {{- if or .Values.redis.url $config.redis }}
@@ -52,6 +52,9 @@ spec:
 ---
 {{ include "anteroom.workload" (list $ "gateway") }}
           args: [serve, --config, /etc/anteroom/anteroom.yaml]
+          {{- with $own.env }}
+          env: {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             - {name: http, containerPort: {{ $own.port }}}
             - {name: admin, containerPort: {{ .Values.admin.port }}}

@@ -185,6 +185,7 @@ impl Frontend {
         let (head, body) = request.into_parts();
         let mut record = Record::begin(self.telemetry.clone(), peer.timed_out);
         record.client_id = client_request_id(&head.headers);
+        record.join_trace(&head.headers);
         let dialect = dialect_of(&head);
         let handled = self.dispatch((head, body), dialect, &peer.is_known, &mut record).await;
         let response = match handled {
@@ -205,6 +206,7 @@ impl Frontend {
                 if let (Rejection::InvalidKey | Rejection::InvalidToken(_), Some(address)) =
                     (rejection, peer.address)
                 {
+                    record.address = Some(address.to_canonical());
                     drop(record);
                     self.failures.slow_down(address).await;
                 }

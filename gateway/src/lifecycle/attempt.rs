@@ -13,6 +13,7 @@ use super::reply::Reply;
 use super::stream::Stream;
 use super::{Rejection, headers, whole};
 use crate::scheduler::Permit;
+use crate::telemetry::{Outcome, Step};
 use crate::upstream::{Backend, Failure, ResponseBody};
 
 /// How much of a backend's error is read.
@@ -26,6 +27,20 @@ pub enum Attempt {
     /// The leg ended early. Another may be able to go on from there.
     Interrupted(Cut),
     Failed(Rejection),
+}
+
+impl Attempt {
+    /// In a word, for traces and the dashboard. `outcome` is the request's, if it has one yet.
+    pub fn result(&self, outcome: Option<Outcome>) -> &'static str {
+        match self {
+            Self::Done => outcome.unwrap_or(Outcome::OK).0,
+            Self::Declined(_) => "declined",
+            Self::Interrupted(Cut::Yielded(Interruption::Revoked)) => "preempted",
+            Self::Interrupted(Cut::Yielded(Interruption::PartDone)) => "part_done",
+            Self::Interrupted(Cut::Yielded(Interruption::OverLimit(_))) => "over_limit",
+            Self::Interrupted(_) | Self::Failed(_) => Step::FAILED,
+        }
+    }
 }
 
 /// Why a leg ended early.

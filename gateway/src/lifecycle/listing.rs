@@ -41,6 +41,11 @@ impl RoutingTable {
         let own = reported.first().and_then(|model| model.entry.as_object()).into_iter().flatten();
         own.filter(|(field, _)| *field != "id")
             .for_each(|(field, value)| entry[field] = value.clone());
+        // An adapter's `root` is a path on the engine's disk, and its `parent` may be outside the key's list.
+        if let Some(parent) = entry["parent"].as_str() {
+            entry["parent"] = Some(parent).filter(|it| caller.may_use(&[it])).into();
+            entry["root"] = name.into();
+        }
         // A prompt must fit whichever target and backend it gets.
         if let Some(length) = reported.iter().filter_map(|model| model.max_length).min() {
             entry["max_model_len"] = length.into();

@@ -26,6 +26,7 @@ mod whole;
 
 use std::sync::Arc;
 
+use anteroom_admission::{Payment, Reason, Refusal};
 use anteroom_protocol::Route;
 use bytes::Bytes;
 use http::{HeaderMap, Response};
@@ -45,7 +46,7 @@ use self::reply::Reply;
 pub use self::reply::{BrokeOff, ReplyBody, file_response, json_response, whole_body};
 pub use self::routing::{Pool, RoutingTable};
 use crate::scheduler::Scheduler;
-use crate::telemetry::Record;
+use crate::telemetry::{Outcome, Record};
 
 /// An authenticated request to an inference route, less its body.
 pub struct Call {
@@ -151,7 +152,10 @@ impl Lifecycle {
         record: &mut Record,
         reply: &mut Reply,
     ) -> Result<(), Rejection> {
-        let arrival = request.arrival(caller, options, record.waited.as_secs_f64());
+        let mut arrival = request.arrival(caller, options, record.waited.as_secs_f64());
+        if record.dry_run == Some(Outcome::BUDGET_EXHAUSTED) {
+            arrival.payment = Payment::Refused(Refusal::forever(Reason::Budget));
+        }
         let mut permit = self.scheduler.admit(&caller.key, arrival, record).await?;
         let record = &mut *permit.record();
         if !record.waited.is_zero() {
@@ -162,7 +166,13 @@ impl Lifecycle {
 
         let mut answer = Answer::default();
         let rejection = loop {
-            let granted = match attempt(request, &mut answer, &mut permit, reply).await {
+            permit
+                .record()
+                .begin_attempt(request.source.as_mut().map(|source| &mut source.headers));
+            let attempted = attempt(request, &mut answer, &mut permit, reply).await;
+            let result = attempted.result(permit.record().outcome);
+            permit.record().end_step(result);
+            let granted = match attempted {
                 Attempt::Done => return Ok(()),
                 Attempt::Failed(rejection) => break rejection,
                 Attempt::Declined(reason) if !answer.may_requeue(reason) => {

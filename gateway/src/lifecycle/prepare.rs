@@ -7,6 +7,7 @@ use anteroom_admission::{Arrival, Payment, PoolId, Prefix, Reach, Seconds, Shape
 use anteroom_config::Digest;
 use anteroom_protocol::{
     Api, Continuation, Dialect, Edits, EmbeddingParts, Form, RequestSize, Route, inspect,
+    with_adapter,
 };
 use bytes::Bytes;
 use foldhash::fast::FixedState;
@@ -90,6 +91,8 @@ impl Prepared {
             (None, _) => source.body.clone(),
         };
         let inspection = inspect(route.api, &body)?;
+        (record.is_streamed, record.max_tokens) =
+            (inspection.streamed, inspection.size.output_limit);
         let asked = inspection.adapter.as_deref().or(inspection.model.as_deref());
         record.requested_model = asked.filter(|name| is_fit_to_log(name)).map(Arc::from);
 
@@ -104,7 +107,7 @@ impl Prepared {
         };
         let ask = Ask {
             model: inspection.model.as_deref(),
-            is_native: route.api.dialect() == Dialect::Tgi,
+            is_native: route.api.dialect() == Dialect::Tgi && route.api != Api::Tei,
             adapter: inspection.adapter.as_deref(),
             backend_mark,
             conversation: &conversation,
@@ -146,7 +149,20 @@ impl Prepared {
                 *route,
                 model.as_deref().filter(|_| is_renamed),
             ),
-            None => Outgoing::of_json(&body, &inspection, *route, &set, caller, options)?,
+            None => match choice.adapter_id(&ask).filter(|_| route.api.generates()) {
+                Some(adapter) => {
+                    let body = with_adapter(&body, adapter).into();
+                    Outgoing::of_json(
+                        &body,
+                        &inspect(route.api, &body)?,
+                        *route,
+                        &set,
+                        caller,
+                        options,
+                    )?
+                }
+                None => Outgoing::of_json(&body, &inspection, *route, &set, caller, options)?,
+            },
         };
 
         let prompt = if inspection.api.generates() { inspection.prompt_text() } else { Vec::new() };

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use anteroom_admission::{Reason, Refusal, Seconds};
+use anteroom_admission::{Limit, Reason, Refusal, Seconds};
 use anteroom_config::{ByteSize, Span};
 use anteroom_protocol::{Api, ApiError, Dialect, InvalidRequest, MODELS, ROUTES};
 use anteroom_store::MAX_OPEN_BATCHES;
@@ -218,15 +218,21 @@ impl Rejection {
         ApiError { status: status.as_u16(), code, message: self.message(), param, request_id }
     }
 
+    /// Notes when to retry, and what was in the way.
+    pub(super) fn note_in(&self, record: &mut Record) {
+        record.retry_after = self.retry_after();
+        if let Self::Refused(refusal) = self {
+            (record.bottleneck, record.limit) = (refusal.bottleneck, refusal.limit);
+        }
+    }
+
     /// As a whole reply. Notes its status and its retry time in `record`.
     #[cold]
     pub fn response(&self, dialect: Dialect, record: &mut Record) -> Response<Bytes> {
         let body = self.error(record.id.as_str()).body(dialect);
         let mut response = json_response(self.status_and_code().0, &body, dialect, record);
         let headers = response.headers_mut();
-        record.retry_after = self.retry_after();
-        record.bottleneck =
-            if let Self::Refused(refusal) = self { refusal.bottleneck } else { None };
+        self.note_in(record);
         if let Some(wait) = record.retry_after {
             headers.insert(RETRY_AFTER, (wait.ceil() as u64).into());
             headers.insert("retry-after-ms", ((wait * 1000.0).ceil() as u64).into());
@@ -246,24 +252,31 @@ impl Rejection {
 }
 
 fn advice(refusal: &Refusal) -> String {
+    let own = |limit: Limit| {
+        let whose = if limit.of == "key" { "this key's" } else { "the tenant's" };
+        format!("{whose} `{}` of {}", limit.field, limit.value)
+    };
+    let limit = refusal.limit.map_or_else(|| "a limit of this key or its tenant".to_owned(), own);
     let cause = match refusal.reason {
-        Reason::RateRequests => "This key or its tenant is over its requests per minute",
-        Reason::RateTokens => "This key or its tenant is over its tokens per minute",
-        Reason::Concurrency => "This key or its tenant has as many requests running as it may",
+        Reason::RateRequests | Reason::RateTokens => format!("This request is over {limit}"),
+        Reason::Concurrency => format!("As many requests are running as {limit} allows"),
         Reason::ExceedsLimit => {
-            return "The prompt is more than this key's token limit ever allows. Shorten it, or ask \
-                    for a higher limit."
-                .to_owned();
+            return format!(
+                "The prompt is more than {limit} ever allows. Shorten it, or ask for a higher limit."
+            );
         }
-        Reason::QueueFull => "The model is busy and its queue is full",
-        Reason::QueueTimeout => "The model was busy for as long as this request may wait",
-        Reason::Overloaded => "The model is too busy to answer this request in time",
+        Reason::Budget => "A budget is used up".to_owned(),
+        Reason::QueueFull => "The model is busy and its queue is full".to_owned(),
+        Reason::QueueTimeout => {
+            "The model was busy for as long as this request may wait".to_owned()
+        }
+        Reason::Overloaded => "The model is too busy to answer this request in time".to_owned(),
         Reason::NoBackend | Reason::KeyRemoved | Reason::PoolRemoved => {
-            "No server for this model is available"
+            "No server for this model is available".to_owned()
         }
     };
     match refusal.retry_after {
         wait if wait.is_finite() => format!("{cause}. Retry in {wait:.2} s."),
-        _ => format!("{cause}, which is 0. Ask for a higher limit."),
+        _ => format!("{cause}. Ask for a higher limit."),
     }
 }

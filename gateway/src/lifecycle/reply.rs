@@ -49,6 +49,8 @@ pub struct Reply {
     /// Written and not yet flushed: at most a head and a few pieces.
     unsent: VecDeque<Part>,
     error_channel: ErrorChannel,
+    /// Some of a backend's reply has been written.
+    has_data: bool,
     /// Present if the reply is edited, with the state of one that is not a stream.
     editing: Option<Box<(Edits, ReplyEditor)>>,
     /// Present in a stream of the Responses API.
@@ -67,6 +69,7 @@ impl Reply {
                 emitter,
                 unsent: VecDeque::new(),
                 error_channel: ErrorChannel::Response,
+                has_data: false,
                 editing: None,
                 trail: None,
             })
@@ -82,12 +85,10 @@ impl Reply {
         response(status, headers, StreamBody::new(frames).boxed_unsync())
     }
 
-    /// Sets what is changed in the backend's reply. Once it has begun, it can only come to hide more.
+    /// Sets what is changed in the backend's reply. Once any of it has gone, it can only come to hide more.
     pub fn edit(&mut self, edits: Edits) {
         match &mut self.editing {
-            Some(editing) if !matches!(self.error_channel, ErrorChannel::Response) => {
-                editing.0.hides_cache |= edits.hides_cache
-            }
+            Some(editing) if self.has_data => editing.0.hides_cache |= edits.hides_cache,
             editing => {
                 *editing = (!edits.is_empty()).then(|| Box::new((edits, ReplyEditor::default())))
             }
@@ -114,6 +115,7 @@ impl Reply {
 
     /// Writes a piece of the backend's reply.
     pub fn push(&mut self, data: Bytes) {
+        self.has_data |= !data.is_empty() && !data.starts_with(b":");
         let is_events = self.is_event_stream();
         let data = match self.editing.as_deref_mut() {
             Some((edits, _)) if is_events => edits.events(data),
@@ -191,6 +193,7 @@ impl Reply {
                 self.unsent.extend([Part::Head(head.status, head.headers), Part::Data(body)]);
             }
             ErrorChannel::Event => {
+                rejection.note_in(record);
                 let trail = self.trail.take().unwrap_or_default();
                 self.push_own(rejection.error(record.id.as_str()).event(self.api, &trail));
             }

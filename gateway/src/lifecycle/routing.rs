@@ -73,6 +73,22 @@ impl Pool {
     }
 }
 
+impl Choice<'_> {
+    /// On TGI's own routes, which ignore `model`: what `adapter_id` must be changed to, if it must.
+    pub(super) fn adapter_id(&self, ask: &Ask) -> Option<Option<&str>> {
+        let model = self.model.as_deref().filter(|_| ask.is_native)?;
+        let is_base = self.pool.backends.models().get(model).is_some_and(|it| it.is_base);
+        let wanted = Some(model).filter(|_| !is_base);
+        let is_named = match ask.adapter {
+            Some(adapter) => self
+                .public
+                .is_some_and(|it| it.name == adapter || it.aliases.iter().any(|it| it == adapter)),
+            None => self.public.is_some() || ask.model == Some(model),
+        };
+        (is_named && wanted != ask.adapter).then_some(wanted)
+    }
+}
+
 impl RoutingTable {
     /// `backends` has the id and the backends of each of the configuration's pools, in order.
     pub fn new(config: Config, tenants: usize, backends: Vec<(PoolId, Arc<BackendSet>)>) -> Self {
@@ -105,6 +121,9 @@ impl RoutingTable {
     /// Where the request may go, the first choice first. There is at least one.
     pub(super) fn choices(&self, caller: &Caller, ask: &Ask) -> Result<Vec<Choice<'_>>, Rejection> {
         let mut choices = match ask.adapter {
+            Some(adapter) if self.names.exact(adapter).is_some() => {
+                self.by_name(caller, &Ask { model: Some(adapter), ..*ask })?
+            }
             Some(adapter) if !caller.may_use(&[adapter]) => return Err(Rejection::ModelNotAllowed),
             // TGI does not list its adapters, so one that no pool lists may still be there.
             Some(adapter) => match self.served(adapter) {
@@ -246,7 +265,7 @@ impl RoutingTable {
         let model = match bases.iter().find(|name| caller.may_use(&[name])) {
             Some(&base) if bases.len() == 1 || names_one || caller.has_model_list() => Some(base),
             // The engine chooses, so the key must be allowed whatever that may be.
-            _ if own.is_some() || !caller.has_model_list() => {
+            _ if !caller.has_model_list() || (own.is_some() && all.is_empty()) => {
                 all.first().filter(|_| all.len() == 1)
             }
             _ if !all.is_empty() && all.iter().all(|name| caller.may_use(&[name])) => {

@@ -38,8 +38,8 @@ pub fn read<'a>(
     let own = id.rsplit_once('_').and_then(|(engine_id, marks)| {
         let backend_mark =
             marks.strip_suffix(tenant_mark).filter(|mark| mark.len() == BACKEND_MARK);
-        let is_own =
-            engine_id.strip_prefix(PREFIX).is_none_or(|rest| rest.starts_with(tenant_mark));
+        let is_own = is_only_tenant
+            || engine_id.strip_prefix(PREFIX).is_some_and(|rest| rest.starts_with(tenant_mark));
         (is_own && backend_mark.is_some()).then_some(Previous { engine_id, backend_mark })
     });
     let unmarked = is_only_tenant.then_some(Previous { engine_id: id, backend_mark: None });

@@ -3,10 +3,11 @@
 
 use anteroom_admission::{Ending, Reason};
 use anteroom_protocol::{
-    Assembler, Break, Delivered, EventMeter, Splicer, StreamError, error_message,
+    Api, Assembler, Break, Delivered, EventMeter, Splicer, StreamError, error_message,
 };
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
+use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use tokio::time::Instant;
 
@@ -56,9 +57,10 @@ impl Stream {
         reply: &mut Reply,
     ) -> Option<Attempt> {
         let (mut head, mut body) = response.into_parts();
-        if self.assembler.is_none() && !reply.has_begun() {
-            headers::for_client(&mut head.headers);
-            reply.begin_events(head.status, std::mem::take(&mut head.headers), permit.record());
+        // TGI and SGLang say that they are full in a stream's first event, and after the head no fallback can answer.
+        let mut is_head_held = self.assembler.is_none() && !reply.has_begun();
+        if !request.has_fallback && std::mem::take(&mut is_head_held) {
+            begin(&mut head, permit, reply);
         }
         let tokens_before = self.tokens();
         let failure = loop {
@@ -88,6 +90,12 @@ impl Stream {
             };
             match next {
                 Ok(Some(data)) => {
+                    if std::mem::take(&mut is_head_held) {
+                        if is_overload(request.kind.route.api, data.clone()) {
+                            return Some(Attempt::Declined(Reason::Overloaded));
+                        }
+                        begin(&mut head, permit, reply);
+                    }
                     let events = self.splicer.feed(data);
                     self.pass(events, permit, reply);
                 }
@@ -219,4 +227,16 @@ impl Stream {
         permit.record().outcome = outcome;
         permit.settle_as(ending);
     }
+}
+
+fn begin(head: &mut Parts, permit: &mut Permit, reply: &mut Reply) {
+    headers::for_client(&mut head.headers);
+    reply.begin_events(head.status, std::mem::take(&mut head.headers), permit.record());
+}
+
+/// Whether the start of a stream says only that the engine is full.
+fn is_overload(api: Api, start: Bytes) -> bool {
+    let mut meter = EventMeter::new(api, false);
+    meter.feed(start);
+    meter.error == Some(StreamError::Overloaded) && meter.tokens() == 0
 }

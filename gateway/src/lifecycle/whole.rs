@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anteroom_admission::{Ending, Interruption, Reason};
 use anteroom_protocol::{
-    Status, StreamError, Uncounted, Usage, UsageScanner, error_message, fault_of, inspect,
+    Api, Status, StreamError, Uncounted, Usage, UsageScanner, error_message, fault_of, inspect,
     usage_of_route,
 };
 use bytes::Bytes;
@@ -40,8 +40,10 @@ pub async fn relay(
     let (mut head, mut body) = response.into_parts();
     // TGI and TEI answer 424 when the model fails, and a proxy before the engine 403.
     let is_failure = matches!(head.status, StatusCode::FAILED_DEPENDENCY | StatusCode::FORBIDDEN);
-    if is_failure {
-        body.judge(false);
+    match head.status.as_u16() {
+        200..300 => {}
+        400 | 413 | 422 => body.doubt(),
+        _ => body.judge(false),
     }
     let limit =
         if request.parts.is_some() || request.shape.sequences > 1 { MAX_JOINED } else { MAX_HELD };
@@ -61,6 +63,14 @@ pub async fn relay(
             return Attempt::Interrupted(broken.map_or_else(Cut::from, |_| Cut::broke_off()));
         }
     };
+    let is_json = request.kind.route.api != Api::Audio && !headers::is_binary(&head.headers);
+    if head.status == StatusCode::OK
+        && is_json
+        && !matches!(whole.trim_ascii(), [b'{', .., b'}'] | [b'[', .., b']'])
+    {
+        body.judge(false);
+        return Attempt::Interrupted(Cut::broke_off());
+    }
     let fault = fault_of(request.kind.route.api, &whole).filter(|_| head.status.is_success());
     match fault.map(|fault| (fault, StreamError::of(&whole))) {
         Some((Status::Aborted, _)) => {

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anteroom_admission::{
     Admission, Arrival, BackendId, BackendSignals, CapScope, Ending, EngineReport, Event, Grant,
-    Health, Ids, Interruption, KeyId, Metering, PoolId, PoolSignals, Quota, Reason, Refusal,
-    Seconds, Settlement, Sharing, Summary, Ticket, Verdict,
+    Health, Ids, Interruption, KeyId, Metering, PoolId, PoolSignals, Prediction, Quota, Reason,
+    Refusal, Seconds, Settlement, Sharing, Summary, TenantState, Ticket, Verdict,
 };
 use anteroom_config::{Config, Limits};
 use foldhash::HashMap;
@@ -16,13 +16,12 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
-use crate::telemetry::TenantLoad;
-
 /// Admission's answer to a request.
 pub enum Decision {
     /// With the name of the backend, and where to hear if the grant is revoked.
     Run(Grant, Arc<str>, oneshot::Receiver<()>),
-    Wait(Ticket, oneshot::Receiver<Decision>),
+    /// With the reason for the wait.
+    Wait(Ticket, &'static str, oneshot::Receiver<Decision>),
     Refuse(Refusal),
 }
 
@@ -62,7 +61,7 @@ impl State {
             Verdict::Wait(ticket) => {
                 let (sender, receiver) = oneshot::channel();
                 self.waiters.insert(ticket, sender);
-                Decision::Wait(ticket, receiver)
+                Decision::Wait(ticket, self.admission.why_waiting(ticket), receiver)
             }
         }
     }
@@ -291,18 +290,12 @@ impl Driver {
         self.with(|state, _| state.admission.signals())
     }
 
-    pub fn tenants(&self, also: &dyn Fn(&str) -> bool) -> Vec<TenantLoad> {
-        self.with(|state, now| {
-            let tenants = state.admission.tenants(now);
-            (tenants.filter(|tenant| tenant.running + tenant.waiting > 0 || also(tenant.name)))
-                .map(|tenant| TenantLoad {
-                    name: tenant.name.to_owned(),
-                    weight: tenant.weight,
-                    running: tenant.running,
-                    waiting: tenant.waiting,
-                })
-                .collect()
-        })
+    pub fn tenants(&self, also: &dyn Fn(&str) -> bool) -> Vec<TenantState> {
+        self.with(|state, now| state.admission.tenants(now, also))
+    }
+
+    pub fn predictions(&self) -> Vec<Prediction> {
+        self.with(|state, _| state.admission.predictions())
     }
 }
 

@@ -9,15 +9,15 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anteroom_admission::{
-    Arrival, BackendId, BackendSignals, EngineReport, Health, KeyId, PoolId, PoolSignals, Quota,
-    Refusal, Seconds,
+    Arrival, BackendId, BackendSignals, EngineReport, Health, KeyId, PoolId, PoolSignals,
+    Prediction, Quota, Refusal, Seconds, TenantState,
 };
 use anteroom_config::{Config, Key, Tenant};
 
 use self::driver::Driver;
 pub use self::permit::{Permit, Resumption};
 use self::redis::{Account, Address, SharedLimits};
-use crate::telemetry::{Record, RedisStatus, TenantLoad};
+use crate::telemetry::{Record, RedisStatus};
 
 pub struct Scheduler {
     driver: Arc<Driver>,
@@ -205,8 +205,13 @@ impl Scheduler {
     }
 
     /// The tenants with requests running or waiting, and those that `also` picks.
-    pub fn tenants(&self, also: &dyn Fn(&str) -> bool) -> Vec<TenantLoad> {
+    pub fn tenants(&self, also: &dyn Fn(&str) -> bool) -> Vec<TenantState> {
         self.driver.tenants(also)
+    }
+
+    /// In dry-run, what is known of the requests that are still running.
+    pub fn predictions(&self) -> Vec<Prediction> {
+        self.driver.predictions()
     }
 
     pub fn redis_status(&self) -> Option<RedisStatus> {

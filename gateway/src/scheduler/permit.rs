@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anteroom_admission::{Arrival, DryRun, Ending, Grant, Interruption, Reason, Refusal, Ticket};
+use anteroom_admission::{Arrival, Ending, Grant, Interruption, Reason, Refusal, Ticket};
 use futures_util::future::OptionFuture;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use super::Denial;
 use super::driver::{Decision, Driver};
 use super::redis::Reservation;
-use crate::telemetry::{Outcome, Record};
+use crate::telemetry::Record;
 
 /// Reporting a stream's tokens takes the lock that all threads share, so they are reported in batches:
 /// the first token at once, and then after this long or this many, whichever comes first.
@@ -217,17 +217,23 @@ impl<'a> Permit<'a> {
         loop {
             decision = match decision {
                 Decision::Refuse(refusal) => return Err(Denial::Refused(refusal)),
-                Decision::Wait(ticket, next) => {
+                Decision::Wait(ticket, why, next) => {
+                    self.record.begin_wait(why);
                     (self.ticket, self.queued_at) = (Some(ticket), Some(Instant::now()));
                     self.reservation.iter_mut().for_each(|reservation| reservation.release_slots());
                     let next = next.await.unwrap_or_else(|_| Decision::Refuse(lost()));
                     self.stop_waiting();
+                    self.record.end_step(if matches!(next, Decision::Refuse(_)) {
+                        "refused"
+                    } else {
+                        "granted"
+                    });
                     next
                 }
                 Decision::Run(grant, backend, revocation) => {
                     self.ticket = Some(grant.ticket);
                     if self.lease_slots(&grant, &backend).await? {
-                        self.record.dry_run = self.record.dry_run.or(grant.dry_run.map(outcome_of));
+                        self.record.predict(grant.dry_run);
                         self.record.backend = Some(backend.clone());
                         self.backend = Some(backend);
                         self.revocation = (!self.is_pinned).then_some(revocation);
@@ -258,6 +264,7 @@ impl Drop for Permit<'_> {
         if let Some(ticket) = self.ticket {
             self.record.settlement =
                 self.driver.finish(ticket, self.unreported_tokens, self.ending);
+            self.record.predict(self.record.settlement.dry_run);
         }
         if let Some(reservation) = self.reservation.take() {
             reservation.settle(&self.record.settlement);
@@ -268,11 +275,4 @@ impl Drop for Permit<'_> {
 /// For a request that admission no longer knows.
 fn lost() -> Refusal {
     Refusal::forever(Reason::NoBackend)
-}
-
-fn outcome_of(dry_run: DryRun) -> Outcome {
-    match dry_run {
-        DryRun::WouldWait => Outcome::WOULD_QUEUE,
-        DryRun::WouldRefuse(reason) => Outcome(reason.code()),
-    }
 }

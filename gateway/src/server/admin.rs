@@ -9,7 +9,7 @@ use anteroom_config::Secret;
 use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
 use axum::middleware::map_request;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get};
 use axum::{Json, Router};
 
@@ -17,6 +17,7 @@ use super::accounts;
 use super::gateway::Gateway;
 use super::shutdown::Phase;
 use crate::frontend::check_head;
+use crate::telemetry::Live;
 
 type Shared = State<Arc<Gateway>>;
 
@@ -36,6 +37,7 @@ pub fn router(gateway: Arc<Gateway>, address: SocketAddr) -> Router {
     let data = Router::new()
         .route("/signals", get(signals))
         .route("/usage", get(accounts::usage))
+        .route("/requests/{id}", get(request))
         .route("/overview/", get(async |State(gateway): Shared| Json(overview(&gateway, ""))))
         .route("/overview/{pool}", get(of_pool));
     let keys = Router::new()
@@ -74,10 +76,28 @@ async fn metrics(State(gateway): Shared) -> Response {
     anteroom_admin::metrics(gateway.telemetry.render(gateway.status(), store))
 }
 
+async fn request(State(gateway): Shared, Path(id): Path<String>) -> Response {
+    let unknown =
+        (StatusCode::NOT_FOUND, "No request with that id has lately ended on this gateway.\n");
+    gateway.telemetry.find_request(&id).map(Json).ok_or(unknown).into_response()
+}
+
 fn overview(gateway: &Gateway, pool: &str) -> serde_json::Value {
-    let (config, status) = (&gateway.frontend.routing().config, gateway.status());
-    let mut overview =
-        gateway.telemetry.overview(config, &status, &|also| gateway.scheduler.tenants(also), pool);
+    let (routing, status) = (gateway.frontend.routing(), gateway.status());
+    let live = Live {
+        is_draining: gateway.process.phase() > Phase::Serving,
+        tenants: &|also| gateway.scheduler.tenants(also),
+        predictions: gateway.scheduler.predictions(),
+        events: &|name| {
+            routing
+                .pools
+                .iter()
+                .filter(|it| *it.name == *name)
+                .flat_map(|it| it.backends.events())
+                .collect()
+        },
+    };
+    let mut overview = gateway.telemetry.overview(&routing.config, &status, &live, pool);
     (overview["usage"], overview["batches"]) =
         gateway.storage.as_ref().map(|storage| storage.overview()).unwrap_or_default();
     overview

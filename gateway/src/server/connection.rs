@@ -47,19 +47,17 @@ impl ServerApp for ClientPort {
     async fn process_new(self: &Arc<Self>, stream: Stream, _: &ShutdownWatch) -> Option<Stream> {
         let routing = self.0.frontend.routing();
         let (limits, connections) = (&routing.config.http, &self.0.connections);
-        if connections.open() >= limits.max_connections as usize {
-            return None;
-        }
+        let most = limits.max_connections as usize;
         let socket = stream.get_socket_digest();
         let address = socket.and_then(|socket| Some(socket.peer_addr()?.as_inet()?.ip()));
         let connection = Connection { gateway: self.0.clone(), address, is_known: Arc::default() };
         let (watchdog, is_known) = (Watchdog::new(limits), connection.is_known.clone());
         match self.0.tls.load_full() {
-            None => connections.spawn(is_known, connection.serve(watchdog, stream)),
+            None => connections.spawn(most, is_known, connection.serve(watchdog, stream)),
             Some(tls) => {
                 let handshake =
                     Box::pin(tokio::time::timeout(limits.body_timeout.0, tls.accept(stream)));
-                connections.spawn(is_known, async move {
+                connections.spawn(most, is_known, async move {
                     if let Ok(Ok(stream)) = handshake.await {
                         connection.serve(watchdog, stream).await;
                     }
@@ -124,7 +122,11 @@ impl ServerApp for AdminPort {
             .header_read_timeout(ADMIN_IDLE_TIMEOUT)
             .max_buf_size(MAX_HEADER_BYTES);
         let service = TowerToHyperService::new(self.0.clone());
-        self.1.spawn(Arc::default(), builder.serve_connection(TokioIo::new(stream), service));
+        self.1.spawn(
+            usize::MAX,
+            Arc::default(),
+            builder.serve_connection(TokioIo::new(stream), service),
+        );
         None
     }
 }

@@ -65,7 +65,7 @@ impl Gateway {
         let scheduler = Arc::new(Scheduler::start(&config, &instance)?);
         let provider = config.jwt.as_ref().map(|jwt| Provider::start(jwt, None)).transpose()?;
         let opened = config.store.as_ref().map(|it| Opened::new(it, limits.clients)).transpose()?;
-        let telemetry = Arc::new(Telemetry::new(opened.as_ref().map(|it| it.ledger.clone())));
+        let telemetry = Arc::new(Telemetry::start(opened.as_ref().map(|it| it.ledger.clone()))?);
         let tables = apply(&mut config, Some(loaded.pools), &[], provider, &scheduler, &telemetry);
         let lifecycle = Arc::new(Lifecycle {
             scheduler: scheduler.clone(),

@@ -78,16 +78,23 @@ impl Connections {
     }
 
     /// Runs `serve` in a task, or drops it if there is no room. It sets `is_known` once it has shown a key.
-    pub fn spawn(self: &Arc<Self>, is_known: Arc<AtomicBool>, serve: impl Future + Send + 'static) {
+    /// `configured` is a bound that applies as well as the process's.
+    pub fn spawn(
+        self: &Arc<Self>,
+        configured: usize,
+        is_known: Arc<AtomicBool>,
+        serve: impl Future + Send + 'static,
+    ) {
+        let most = self.most.min(configured);
         let (slot, serve) = (Slot(self.clone(), self.serial.fetch_add(1, SeqCst)), Box::pin(serve));
-        if self.open.fetch_add(1, SeqCst) >= self.most {
+        if self.open.fetch_add(1, SeqCst) >= most {
             let mut oldest_first = std::iter::from_fn(|| self.tasks.lock().pop_first());
             let Some((_, (task, _))) =
                 oldest_first.find(|(_, (_, is_known))| !is_known.load(SeqCst))
             else {
                 return tracing::warn!(
-                    self.most,
-                    "connections are at the bound that the process's limits allow"
+                    most,
+                    "connections are at `http.max_connections`, or at what the process's limits allow"
                 );
             };
             task.abort();

@@ -1,6 +1,7 @@
 //! One JSON line per request on standard output, written off the request path.
 
 use std::io::Write;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anteroom_admin::Output;
@@ -18,6 +19,10 @@ struct Line<'a> {
     request_id: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     client_request_id: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trace_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    address: Option<IpAddr>,
     route: &'a str,
     tenant: Option<&'a str>,
     key: Option<&'a str>,
@@ -38,6 +43,9 @@ struct Line<'a> {
     retry_after_ms: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     bottleneck: Option<Bottleneck>,
+    /// As `tenant.tokens_per_minute`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    limit: Option<String>,
     prompt_tokens: u64,
     cached_tokens: u64,
     output_tokens: u64,
@@ -69,6 +77,8 @@ impl AccessLog {
             time: Utc::now().to_rfc3339_opts(SecondsFormat::Millis, true),
             request_id: record.id.as_str(),
             client_request_id: record.client_id.as_deref(),
+            trace_id: record.trace_id.map(|id| id.to_string()),
+            address: record.address,
             route: record.route,
             tenant: record.caller.as_ref().map(|caller| &*caller.tenant),
             key: record.caller.as_ref().map(|caller| &*caller.key),
@@ -85,6 +95,7 @@ impl AccessLog {
             duration_ms: span(record.began.elapsed()),
             retry_after_ms: record.retry_after.map(millis),
             bottleneck: record.bottleneck,
+            limit: record.limit.map(|limit| format!("{}.{}", limit.of, limit.field)),
             legs: (preemptions + continuations > 0).then_some(Legs {
                 preemptions,
                 continuations,

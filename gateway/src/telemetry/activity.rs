@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anteroom_admission::{Quota, Seconds};
+use anteroom_admission::{Bottleneck, Limit, Seconds};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
@@ -18,6 +18,9 @@ pub struct RequestResult {
     /// In dry-run, the refusal that enforcing would have given, if any.
     pub outcome: Outcome,
     pub is_dry_run: bool,
+    pub limit: Option<Limit>,
+    /// Of a backend's own 4xx.
+    pub status: Option<u16>,
 }
 
 /// The requests of one key that had the same result.
@@ -30,25 +33,16 @@ pub struct Group {
     pub tokens: u64,
     /// The first request's.
     pub id: RequestId,
-    /// This and `quota` are the last request's.
+    /// This and the rest are the last request's.
     pub retry_after: Option<Seconds>,
-    pub quota: Quota,
-}
-
-impl Group {
-    pub fn is_failure(&self) -> bool {
-        is_failure(self.result.outcome)
-    }
-}
-
-/// Whether the request was refused or failed. A client that left, or sent what the backend rejected, is neither.
-fn is_failure(outcome: Outcome) -> bool {
-    ![Outcome::OK, Outcome::CLIENT_CLOSED, Outcome::BACKEND_REJECTED].contains(&outcome)
+    pub bottleneck: Option<Bottleneck>,
+    pub backend: Option<Arc<str>>,
+    pub requested_model: Option<Arc<str>>,
 }
 
 /// Pointers to the caller's, the pool's and the class's names, which the group keeps alive; the outcome;
-/// and whether that is a dry run's prediction.
-type GroupKey = ([usize; 3], Outcome, bool);
+/// whether that is a dry run's prediction; and the limit or the status behind it.
+type GroupKey = ([usize; 3], Outcome, bool, Option<Limit>, Option<u16>);
 
 #[derive(Default)]
 pub struct Activity(Mutex<HashMap<GroupKey, Group>>);
@@ -62,11 +56,16 @@ impl Activity {
         // A real failure is shown in preference to a dry run's prediction.
         let predicted = record
             .dry_run
-            .filter(|&predicted| predicted != Outcome::WOULD_QUEUE && !is_failure(outcome));
+            .filter(|&predicted| predicted != Outcome::WOULD_QUEUE && !outcome.is_failure());
         let (outcome, is_dry_run) = (predicted.unwrap_or(outcome), predicted.is_some());
         let (pool, class) = (record.pool.as_ref(), record.class.as_ref());
-        let group_key =
-            |caller| ([address(caller), address(pool), address(class)], outcome, is_dry_run);
+        let (limit, status) = (
+            record.limit,
+            record.status.filter(|_| outcome == Outcome::BACKEND_REJECTED).map(u16::from),
+        );
+        let group_key = |caller| {
+            ([address(caller), address(pool), address(class)], outcome, is_dry_run, limit, status)
+        };
         let mut groups = self.0.lock();
         let caller = record.caller.as_ref().filter(|&caller| {
             groups.len() < MAX_GROUPS || groups.contains_key(&group_key(Some(caller)))
@@ -78,19 +77,28 @@ impl Activity {
                 class: class.cloned(),
                 outcome,
                 is_dry_run,
+                limit,
+                status,
             },
             requests: 0,
             tokens: 0,
             id: record.id,
             retry_after: None,
-            quota: Quota::default(),
+            bottleneck: None,
+            backend: None,
+            requested_model: None,
         });
         group.requests += 1;
         group.tokens = group
             .tokens
             .saturating_add(record.settlement.prompt)
             .saturating_add(record.settlement.output);
-        (group.retry_after, group.quota) = (record.retry_after, record.quota);
+        if outcome.is_failure() {
+            (group.retry_after, group.bottleneck) =
+                (record.retry_after, record.bottleneck.or(group.bottleneck));
+            (group.backend, group.requested_model) =
+                (record.backend.clone(), record.requested_model.clone());
+        }
     }
 
     /// What has ended since the last call.

@@ -1,12 +1,14 @@
-//! What operators see: metrics, the access log, and the dashboard's figures.
+//! What operators see: metrics, the access log, traces, and the dashboard's figures.
 
 mod access_log;
 mod activity;
 mod gauges;
+mod history;
 mod metrics;
 mod overview;
 mod record;
 mod timeline;
+mod trace;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
@@ -18,10 +20,12 @@ use parking_lot::Mutex;
 
 use self::access_log::AccessLog;
 use self::activity::Activity;
+use self::history::History;
 use self::metrics::Metrics;
-pub use self::overview::TenantLoad;
-pub use self::record::{Identity, Outcome, Record, RequestId, Watcher};
+pub use self::overview::{BackendEvent, Live};
+pub use self::record::{Identity, Outcome, Record, RequestId, Step, Watcher};
 use self::timeline::Timeline;
+use self::trace::Tracer;
 
 #[derive(Default)]
 pub struct Telemetry {
@@ -32,6 +36,8 @@ pub struct Telemetry {
     /// Present if there is a store.
     ledger: Option<Arc<Ledger>>,
     timeline: Mutex<Timeline>,
+    history: History,
+    tracer: Option<Tracer>,
     /// How many [`Record`]s exist.
     active_requests: AtomicUsize,
 }
@@ -79,8 +85,14 @@ pub struct RedisStatus {
 }
 
 impl Telemetry {
-    pub fn new(ledger: Option<Arc<Ledger>>) -> Self {
-        Self { ledger, ..Self::default() }
+    /// With the traces that the environment asks for.
+    pub fn start(ledger: Option<Arc<Ledger>>) -> anyhow::Result<Self> {
+        Ok(Self { ledger, tracer: Tracer::from_environment()?, ..Self::default() })
+    }
+
+    /// What became of a request that has lately ended.
+    pub fn find_request(&self, id: &str) -> Option<serde_json::Value> {
+        self.history.find(id)
     }
 
     pub fn ledger(&self) -> Option<&Ledger> {
@@ -113,8 +125,9 @@ impl Telemetry {
         self.timeline.lock().sample(now, chrono::Utc::now(), pools, ended, active);
     }
 
-    /// Writes out the buffered lines of the access log. Later lines are lost.
+    /// Writes out the buffered lines of the access log, and spans. Later ones are lost.
     pub fn close(&self) {
+        self.tracer.iter().for_each(Tracer::close);
         self.access_log.close();
     }
 

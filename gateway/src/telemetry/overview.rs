@@ -1,148 +1,251 @@
 //! All that the dashboard shows, as one document. Only the dashboard may rely on its shape.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anteroom_admission::{BucketLevel, PoolSignals, Quota};
+use anteroom_admission::{
+    AccountState, BucketLevel, ClassSignals, Health, PoolSignals, Prediction, TenantState,
+};
 use anteroom_config::{Config, Mode};
+use chrono::{DateTime, Utc};
 use foldhash::HashMap;
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::activity::Group;
 use super::timeline::Timeline;
-use super::{Status, Telemetry};
+use super::{Outcome, Status, Telemetry};
 
 const MAX_TENANTS: usize = 50;
 const MAX_CAUSES: usize = 20;
+/// The outcomes that count against a pool. The rest are the client's own doing.
+const SHORTFALLS: [&str; 7] = [
+    "overloaded",
+    "queue_full",
+    "queue_timeout",
+    "no_backend",
+    "backend_error",
+    "backend_timeout",
+    "backend_overloaded",
+];
 
-/// One tenant's requests at one moment.
-pub struct TenantLoad {
-    pub name: String,
-    pub weight: f64,
-    pub running: u64,
-    pub waiting: u64,
+/// A change in a backend's health or membership.
+#[derive(Clone, Serialize)]
+pub struct BackendEvent {
+    pub time: DateTime<Utc>,
+    pub backend: Arc<str>,
+    /// `None` if it has left the pool.
+    pub health: Option<Health>,
+    pub why: String,
 }
 
-/// Lists the tenants that have requests now, and those that its argument picks by name.
-type Loads<'a> = &'a dyn Fn(&dyn Fn(&str) -> bool) -> Vec<TenantLoad>;
+type NameFilter<'a> = &'a dyn Fn(&str) -> bool;
 
-#[derive(Default)]
-struct TenantUsage {
-    requests: u64,
-    refused: u64,
-    tokens: u64,
-    /// From its latest request, since only a request reads buckets that are in Redis.
-    quota: Quota,
+/// What the dashboard needs beyond a [`Status`].
+pub struct Live<'a> {
+    pub is_draining: bool,
+    /// Lists the tenants that have requests now, and those that its argument picks by name.
+    pub tenants: &'a dyn Fn(NameFilter) -> Vec<TenantState>,
+    pub predictions: Vec<Prediction>,
+    /// A pool's latest events, oldest first.
+    pub events: &'a dyn Fn(&str) -> Vec<BackendEvent>,
 }
 
 fn tenant(group: &Group) -> Option<&str> {
     group.caller.as_ref().map(|caller| &*caller.tenant)
 }
 
-fn describe(group: &Group, requests: u64) -> Value {
+fn describe(group: &Group) -> Value {
     let result = &group.result;
     json!({
         "tenant": tenant(group), "key": group.caller.as_ref().map(|caller| &caller.key), "pool": result.pool,
-        "class": result.class, "code": result.outcome.0, "dry_run": result.is_dry_run, "requests": requests,
-        "id": group.id.as_str(), "retry_after": group.retry_after,
+        "class": result.class, "code": result.outcome.0, "dry_run": result.is_dry_run, "requests": group.requests,
+        "limit": result.limit, "status": result.status, "bottleneck": group.bottleneck, "backend": group.backend,
+        "model": group.requested_model, "id": group.id.as_str(), "retry_after": group.retry_after,
     })
 }
 
-/// Who has been turned away and why, the most first.
-fn causes<'a>(groups: impl Iterator<Item = &'a Group>) -> Value {
-    let mut causes = HashMap::<_, (&Group, u64)>::default();
-    for group in groups.filter(|group| group.is_failure()) {
-        let cause = causes.entry((
-            tenant(group),
-            &group.result.class,
-            group.result.outcome,
-            group.result.is_dry_run,
-        ));
-        let (example, requests) = cause.or_insert((group, 0));
-        // A request that is refused by its headers alone has no pool.
-        *example = if group.result.pool.is_some() { group } else { example };
-        *requests += group.requests;
-    }
-    let mut causes: Vec<_> = causes.into_values().collect();
-    causes.sort_by_key(|&(group, requests)| {
-        (Reverse(requests), tenant(group), group.result.outcome.0)
-    });
-    causes.into_iter().take(MAX_CAUSES).map(|(group, requests)| describe(group, requests)).collect()
-}
-
-/// The busiest tenants, and the tokens of all.
-fn tenants<'a>(loads: Loads, groups: impl Iterator<Item = &'a Group>) -> (Value, f64) {
-    let (mut uses, mut tokens) = (HashMap::<&str, TenantUsage>::default(), 0.0);
-    for group in groups {
-        tokens += group.tokens as f64;
-        let Some(name) = tenant(group) else { continue };
-        let own = uses.entry(name).or_default();
-        own.requests += group.requests;
-        own.refused += if group.result.outcome.is_refusal() { group.requests } else { 0 };
-        own.tokens = own.tokens.saturating_add(group.tokens);
-        own.quota = group.quota;
-    }
-    let mut active = loads(&|name| uses.contains_key(name));
-    let unused = TenantUsage::default();
-    let use_of = |name: &str| uses.get(name).unwrap_or(&unused);
-    active.sort_by_cached_key(|TenantLoad { name, running, waiting, .. }| {
-        Reverse(use_of(name).requests + running + waiting)
-    });
-    let meter = |meter: Option<BucketLevel>| {
-        meter.map(|meter| json!({"left": meter.level.floor(), "of": meter.rate.burst}))
-    };
-    let rows = active.iter().take(MAX_TENANTS).map(|TenantLoad { name, weight, running, waiting }| {
-        let own = use_of(name);
+/// Who was not served and why, the most first: in fact, or by a dry run's prediction.
+fn causes<'a>(
+    groups: impl Iterator<Item = &'a Group>,
+    running: &[Prediction],
+    is_predicted: bool,
+) -> Value {
+    let ended =
+        groups.filter(|it| it.result.outcome.is_failure() && it.result.is_dry_run == is_predicted);
+    let running = running.iter().filter(|_| is_predicted).map(|Prediction { tenant, key, class, pool, refusal }| {
         json!({
-            "name": name, "weight": weight, "running": running, "waiting": waiting, "requests": own.requests,
-            "refused": own.refused, "tokens": own.tokens,
-            "request_bucket": meter(own.quota.requests), "token_bucket": meter(own.quota.tokens),
+            "tenant": tenant, "key": key, "class": class, "pool": pool, "dry_run": true, "requests": 1,
+            "code": refusal.map_or("unknown", |it| it.reason.code()),
+            "limit": refusal.and_then(|it| it.limit), "bottleneck": refusal.and_then(|it| it.bottleneck),
         })
     });
-    (rows.collect(), tokens)
+    let mut causes = BTreeMap::<_, Value>::new();
+    for mut row in ended.map(describe).chain(running) {
+        // A limit is the same in any pool, and a request that is refused by its headers alone has none.
+        let pool = if row["limit"].is_null() { &row["pool"] } else { &Value::Null };
+        let key = ["tenant", "key", "class", "code", "limit", "status"]
+            .map(|field| row[field].to_string());
+        let cause = causes.entry((key, pool.to_string())).or_default();
+        row["requests"] = (row["requests"].as_u64().unwrap_or(0)
+            + cause["requests"].as_u64().unwrap_or(0))
+        .into();
+        *cause = row;
+    }
+    let mut causes: Vec<_> = causes.into_values().collect();
+    causes.sort_by_key(|row| Reverse(row["requests"].as_u64()));
+    causes.into_iter().take(MAX_CAUSES).collect()
 }
 
-fn pool(config: &Config, pool: &PoolSignals, timeline: &Timeline) -> Value {
-    // Misses are not counted against an objective that pacing has only derived.
-    let own = config.pools.iter().find(|own| own.name == pool.name).map(|own| own.objectives);
-    let sets_objective = own.is_some_and(|own| own.ttft.or(own.inter_token).is_some());
+#[derive(Clone, Copy, Default, Serialize)]
+struct Tally {
+    requests: u64,
+    served: u64,
+    /// Refused or failed, of which `shortfalls` were not the client's own doing.
+    unserved: u64,
+    shortfalls: u64,
+    would_refuse: u64,
+    tokens: u64,
+}
+
+impl Tally {
+    fn with(mut self, Group { result, requests, tokens, .. }: &Group) -> Self {
+        let count = |holds: bool| if holds { *requests } else { 0 };
+        self.requests += requests;
+        self.served += count(result.outcome == Outcome::OK || result.is_dry_run);
+        self.unserved += count(result.outcome.is_failure() && !result.is_dry_run);
+        let is_missing = result.status == Some(404);
+        self.shortfalls +=
+            count(!result.is_dry_run && (SHORTFALLS.contains(&result.outcome.0) || is_missing));
+        self.would_refuse += count(result.is_dry_run);
+        self.tokens = self.tokens.saturating_add(*tokens);
+        self
+    }
+}
+
+/// The busiest tenants, then those last seen.
+fn tenants<'a>(
+    live: &Live,
+    groups: impl Iterator<Item = &'a Group>,
+    last_seen: &BTreeMap<Arc<str>, DateTime<Utc>>,
+    gateways: f64,
+) -> Value {
+    let mut tallies = HashMap::<&str, Tally>::default();
+    for (name, group) in groups.filter_map(|group| Some((tenant(group)?, group))) {
+        let tally = tallies.entry(name).or_default();
+        *tally = tally.with(group);
+    }
+    let tally = |name: &str| tallies.get(name).copied().unwrap_or_default();
+    let mut tenants = (live.tenants)(&|name| last_seen.contains_key(name));
+    tenants.sort_by_cached_key(|TenantState { account: it, .. }| {
+        (
+            Reverse((tally(&it.name).requests + it.running + it.waiting, last_seen.get(&*it.name))),
+            it.name.clone(),
+        )
+    });
+    let bucket = |bucket: Option<BucketLevel>| {
+        bucket.map(|it| json!({"left": (it.level * gateways).floor(), "of": it.rate.burst * gateways, "refilled_in": it.rate.wait(it.level, 0.0)}))
+    };
+    let limits = |it: &AccountState| json!({"name": it.name, "running": it.running, "cap": it.cap, "requests": bucket(it.quota.requests), "tokens": bucket(it.quota.tokens)});
+    let rows = tenants.iter().take(MAX_TENANTS).map(|TenantState { account, weight, keys }| {
+        json!({
+            "name": account.name, "weight": weight, "running": account.running, "waiting": account.waiting,
+            "tally": tally(&account.name), "last_seen": last_seen.get(&*account.name),
+            "limits": limits(account), "keys": keys.iter().map(limits).collect::<Value>(),
+        })
+    });
+    rows.collect()
+}
+
+fn cap(config: &Config, pool: &PoolSignals) -> Option<u32> {
+    config.pools.iter().find(|own| own.name == pool.name)?.max_concurrency_per_backend
+}
+
+/// How a pool has done in the last minute.
+fn summary<'a>(
+    config: &Config,
+    pool: &PoolSignals,
+    timeline: &Timeline,
+    groups: impl Iterator<Item = &'a Group> + Clone,
+    live: &Live,
+) -> Value {
+    let own = groups.filter(|group| group.result.pool.as_deref() == Some(&pool.name));
+    let history =
+        |class: &ClassSignals| timeline.classes.get(&(pool.name.clone(), class.name.clone()));
+    // Of a class's requests, the part that was served and in time.
+    let attainment = |class: &ClassSignals| {
+        let tally = own
+            .clone()
+            .filter(|it| it.result.class.as_deref() == Some(&class.name))
+            .fold(Tally::default(), Tally::with);
+        let late = history(class)
+            .into_iter()
+            .flat_map(|history| history.missed())
+            .flatten()
+            .fold(0.0, f64::max);
+        let judged = tally.served + tally.shortfalls;
+        (judged > 0 && !class.best_effort)
+            .then(|| (1.0 - late) * tally.served as f64 / judged as f64)
+    };
+    let events = (live.events)(&pool.name);
+    json!({
+        "name": pool.name, "backends": pool.backends.len(), "bottleneck": pool.bottleneck,
+        "up": pool.backends.iter().filter(|backend| backend.health == Health::Up).count(),
+        "loss": events.iter().rfind(|event| event.health != Some(Health::Up)),
+        "is_capped": cap(config, pool).is_some(), "is_timed": pool.capacity.is_some(),
+        "tally": own.clone().fold(Tally::default(), Tally::with),
+        "waiting": pool.classes.iter().map(|class| class.queue_depth).sum::<u64>(),
+        "attainment": pool.classes.iter().filter_map(attainment).reduce(f64::min),
+        "preemptions": pool.classes.iter().filter_map(history).map(|history| history.preemptions()).sum::<u64>(),
+        "best_effort": pool.classes.iter().filter(|it| it.best_effort).map(|it| it.name.as_str()).collect::<Value>(),
+    })
+}
+
+fn details(config: &Config, pool: &PoolSignals, timeline: &Timeline, live: &Live) -> Value {
     let classes = pool.classes.iter().filter_map(|class| {
         let history = timeline.classes.get(&(pool.name.clone(), class.name.clone()))?;
-        Some(json!({"name": class.name, "best_effort": class.best_effort, "history": history, "missed": history.missed()}))
+        Some(json!({"name": class.name, "best_effort": class.best_effort, "history": history}))
     });
     json!({
         "name": pool.name, "ttft_objective": pool.ttft_objective, "inter_token_objective": pool.inter_token_objective,
-        "sets_objective": sets_objective, "backends": pool.backends, "classes": classes.collect::<Value>(),
+        "cap": cap(config, pool), "backends": pool.backends, "draining": pool.draining, "events": (live.events)(&pool.name),
+        "classes": classes.collect::<Value>(),
     })
 }
 
 impl Telemetry {
     /// It has the details of the pool named `chosen`, or else of the first.
-    pub fn overview(&self, config: &Config, status: &Status, loads: Loads, chosen: &str) -> Value {
+    pub fn overview(&self, config: &Config, status: &Status, live: &Live, chosen: &str) -> Value {
         let chosen = status.pools.iter().find(|pool| pool.name == chosen).or(status.pools.first());
-        let timeline = self.timeline.lock();
+        let (timeline, gateways) =
+            (self.timeline.lock(), status.redis.map_or(1, |redis| redis.gateways));
         let recent = timeline.failures.iter().rev().map(|(time, group)| {
-            let mut row = describe(group, group.requests);
+            let mut row = describe(group);
             row["time"] = json!(time);
             row
         });
+        let (seconds, last_seen): (Vec<Arc<[Group]>>, _) =
+            (timeline.seconds.iter().cloned().collect(), timeline.last_seen.clone());
+        let groups = seconds.iter().flat_map(|second| second.iter());
         let mut overview = json!({
             "version": env!("CARGO_PKG_VERSION"),
             "dry_run": config.mode != Mode::Enforce,
+            "draining": live.is_draining,
             "config_is_current": self.metrics.config_is_current.get() == 1,
+            "warnings": config.warnings.iter().take(MAX_CAUSES).map(ToString::to_string).collect::<Value>(),
             "redis_fallback": status.redis.is_some_and(|redis| redis.is_fallback),
-            "replicas": status.redis.map_or(1, |redis| redis.gateways),
+            "replicas": gateways,
             "traffic": timeline.traffic,
-            "pools": status.pools.iter().map(|pool| pool.name.as_str()).collect::<Value>(),
-            "pool": chosen.map(|chosen| pool(config, chosen, &timeline)),
+            "pools": status.pools.iter().map(|pool| summary(config, pool, &timeline, groups.clone(), live)).collect::<Value>(),
+            "pool": chosen.map(|chosen| details(config, chosen, &timeline, live)),
             "recent": recent.collect::<Value>(),
         });
-        let seconds: Vec<Arc<[Group]>> = timeline.seconds.iter().cloned().collect();
         drop(timeline);
-        let groups = seconds.iter().flat_map(|second| second.iter());
-        let (tenants, tokens) = tenants(loads, groups.clone());
-        (overview["causes"], overview["tenants"], overview["tokens"]) =
-            (causes(groups), tenants, tokens.into());
+        overview["causes"] = causes(groups.clone(), &live.predictions, false);
+        overview["predictions"] = causes(groups.clone(), &live.predictions, true);
+        overview["tokens"] = groups.clone().map(|group| group.tokens as f64).sum::<f64>().into();
+        overview["tenants"] = tenants(live, groups, &last_seen, gateways.into());
         overview
     }
 }

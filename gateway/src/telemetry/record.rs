@@ -1,16 +1,22 @@
 //! What is known of one request. It is logged and counted exactly once, when it is dropped.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use anteroom_admission::{Bottleneck, Quota, Seconds, Settlement};
+use anteroom_admission::{Bottleneck, DryRun, Limit, Quota, Seconds, Settlement};
 use anteroom_config::Price;
 use anteroom_store::{Account, Charge, Ledger, Span, Tally};
-use http::StatusCode;
+use http::{HeaderMap, StatusCode};
+use opentelemetry::trace::TraceId;
 use tokio::time::Instant;
 
 use super::Telemetry;
+use super::trace::Trace;
+
+/// A request's waits and attempts beyond this many take the place of the last.
+const MAX_STEPS: usize = 32;
 
 /// How a request ended: one of these, or the code of the error that the gateway answered with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,6 +34,11 @@ impl Outcome {
     pub const BUDGET_EXHAUSTED: Self = Self("budget_exhausted");
     /// Only as a dry run's prediction: the request would have waited, and then run.
     pub const WOULD_QUEUE: Self = Self("queued");
+
+    /// Whether the request was not served, and its client did not leave first.
+    pub fn is_failure(self) -> bool {
+        self != Self::OK && self != Self::CLIENT_CLOSED
+    }
 
     /// Whether the gateway turned the request away.
     pub fn is_refusal(self) -> bool {
@@ -65,7 +76,24 @@ pub trait Watcher: Send + Sync {
     fn ended(&self, record: &Record, outcome: Outcome, charge: Option<Charge>);
 }
 
-/// It holds nothing that a client wrote but `client_id`.
+/// A wait in the queue, or an attempt on a backend.
+pub struct Step {
+    /// Of an attempt.
+    pub backend: Option<Arc<str>>,
+    /// Of a wait.
+    pub reason: &'static str,
+    /// From the request's arrival.
+    pub began: Duration,
+    pub took: Duration,
+    /// Empty while it lasts.
+    pub result: &'static str,
+}
+
+impl Step {
+    pub const FAILED: &str = "failed";
+}
+
+/// It holds nothing that a client wrote but `client_id` and `requested_model`.
 pub struct Record {
     telemetry: Arc<Telemetry>,
     /// Set by the server when it drops the request because its client is too slow.
@@ -92,6 +120,15 @@ pub struct Record {
     pub retry_after: Option<Seconds>,
     /// For a refusal for lack of capacity, what the backends lacked.
     pub bottleneck: Option<Bottleneck>,
+    /// For a refusal by a key's or a tenant's own limit, which.
+    pub limit: Option<Limit>,
+    /// Kept only for a request with no valid key.
+    pub address: Option<IpAddr>,
+    pub is_streamed: bool,
+    pub max_tokens: Option<u64>,
+    pub(super) steps: Vec<Step>,
+    pub(super) trace_id: Option<TraceId>,
+    trace: Option<Box<Trace>>,
     /// Time in the queue.
     pub waited: Duration,
     /// In dry-run: `queued`, or the refusal that enforcing would give.
@@ -125,6 +162,13 @@ impl Record {
             status: None,
             retry_after: None,
             bottleneck: None,
+            limit: None,
+            address: None,
+            is_streamed: false,
+            max_tokens: None,
+            steps: Vec::new(),
+            trace_id: None,
+            trace: None,
             waited: Duration::ZERO,
             dry_run: None,
             quota: Quota::default(),
@@ -150,6 +194,52 @@ impl Record {
         };
         Some((account, Tally::of_request([prompt, cached, output], self.price)))
     }
+
+    /// Joins the trace that these headers name, or starts one if this gateway records them.
+    pub fn join_trace(&mut self, headers: &HeaderMap) {
+        (self.trace_id, self.trace) = Trace::begin(self.telemetry.tracer.as_ref(), headers);
+    }
+
+    /// Notes what a dry run has predicted, unless it has already predicted a refusal.
+    pub fn predict(&mut self, prediction: Option<DryRun>) {
+        match prediction
+            .filter(|_| self.dry_run.is_none_or(|earlier| earlier == Outcome::WOULD_QUEUE))
+        {
+            Some(DryRun::WouldWait) => self.dry_run = Some(Outcome::WOULD_QUEUE),
+            Some(DryRun::WouldRefuse(refusal)) => {
+                self.dry_run = Some(Outcome(refusal.reason.code()));
+                (self.limit, self.bottleneck) = (refusal.limit, refusal.bottleneck);
+            }
+            None => {}
+        }
+    }
+
+    pub fn begin_wait(&mut self, reason: &'static str) {
+        self.begin_step(None, reason);
+    }
+
+    /// Begins an attempt on its `backend`, and names that in the `headers` that the backend gets.
+    pub fn begin_attempt(&mut self, headers: Option<&mut HeaderMap>) {
+        self.begin_step(self.backend.clone(), "");
+        self.trace.iter().zip(headers).for_each(|(trace, headers)| trace.inject(headers));
+    }
+
+    fn begin_step(&mut self, backend: Option<Arc<str>>, reason: &'static str) {
+        let step =
+            Step { backend, reason, began: self.began.elapsed(), took: Duration::ZERO, result: "" };
+        self.trace.iter_mut().for_each(|trace| trace.begin_step(&step));
+        self.steps.truncate(MAX_STEPS - 1);
+        self.steps.reserve_exact(1);
+        self.steps.push(step);
+    }
+
+    /// Ends the present wait or attempt, if there is one.
+    pub fn end_step(&mut self, result: &'static str) {
+        if let Some(step) = self.steps.last_mut().filter(|step| step.result.is_empty()) {
+            (step.took, step.result) = (self.began.elapsed().saturating_sub(step.began), result);
+            self.trace.iter_mut().for_each(|trace| trace.end_step(result));
+        }
+    }
 }
 
 impl Drop for Record {
@@ -166,7 +256,13 @@ impl Drop for Record {
             self.settlement =
                 Settlement { requests: 0, prompt: 0, cached: 0, output: 0, ..self.settlement };
         }
-        self.telemetry.emit(self, outcome);
+        self.end_step(outcome.0);
+        if let Some(trace) = self.trace.take() {
+            trace.end(self, outcome);
+        }
+        let telemetry = self.telemetry.clone();
+        telemetry.emit(self, outcome);
+        telemetry.history.add(self, outcome);
         self.telemetry.active_requests.fetch_sub(1, SeqCst);
     }
 }

@@ -15,6 +15,7 @@ const CHARTED: usize = 300;
 const TABULATED: usize = 60;
 const SMOOTHED: usize = 5;
 const MAX_FAILURES: usize = 50;
+const MAX_TENANTS: usize = 1000;
 
 /// Requests a second, through the whole gateway.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -22,6 +23,8 @@ pub struct Traffic {
     pub offered: f64,
     pub served: f64,
     pub refused: f64,
+    /// By a backend, with an error of any kind.
+    pub failed: f64,
     pub would_refuse: f64,
 }
 
@@ -34,9 +37,9 @@ pub struct ClassHistory {
     pub inter_token: VecDeque<Option<f32>>,
     #[serde(skip)]
     totals: VecDeque<Totals>,
-    /// Running totals of: first tokens, those that were late, ended streams, those that were slow.
+    /// Running totals of: first tokens, those that were late, ended streams, those that were slow, preemptions.
     #[serde(skip)]
-    counts: VecDeque<[u64; 4]>,
+    counts: VecDeque<[u64; 5]>,
 }
 
 #[derive(Default)]
@@ -47,6 +50,8 @@ pub struct Timeline {
     /// Oldest first.
     pub seconds: VecDeque<Arc<[Group]>>,
     pub failures: VecDeque<(DateTime<Utc>, Group)>,
+    /// When each of the latest tenants last had a request end.
+    pub last_seen: BTreeMap<Arc<str>, DateTime<Utc>>,
     last: Seconds,
     active: u64,
 }
@@ -59,6 +64,9 @@ fn push_bounded<T>(list: &mut VecDeque<T>, most: usize, item: T) {
 impl ClassHistory {
     fn sample(&mut self, class: ClassSignals) {
         let (now, none) = (class.totals, Totals::default());
+        if self.counts.is_empty() {
+            self.counts.push_back([0; 5]);
+        }
         let earlier = self.totals.front().unwrap_or(&none);
         let [ttft, inter_token] =
             [(&now.ttft, &earlier.ttft), (&now.inter_token, &earlier.inter_token)].map(
@@ -67,10 +75,23 @@ impl ClassHistory {
         push_bounded(&mut self.queue_depth, CHARTED, class.queue_depth + class.held);
         push_bounded(&mut self.ttft, CHARTED, ttft);
         push_bounded(&mut self.inter_token, CHARTED, inter_token);
-        let counts =
-            [now.ttft.count(), now.ttft_misses, now.inter_token.count(), now.inter_token_misses];
+        let counts = [
+            now.ttft.count(),
+            now.ttft_misses,
+            now.inter_token.count(),
+            now.inter_token_misses,
+            now.preemptions,
+        ];
         push_bounded(&mut self.counts, TABULATED, counts);
         push_bounded(&mut self.totals, SMOOTHED, now);
+    }
+
+    /// In the last minute.
+    pub fn preemptions(&self) -> u64 {
+        self.counts
+            .front()
+            .zip(self.counts.back())
+            .map_or(0, |(first, last)| last[4].saturating_sub(first[4]))
     }
 
     /// The fractions of the last minute's streams that missed the first-token and inter-token objectives.
@@ -114,18 +135,27 @@ impl Timeline {
             (count(|_| true) + active).saturating_sub(std::mem::replace(&mut self.active, active)),
             count(|result| result.outcome == Outcome::OK || result.is_dry_run),
             count(|result| result.outcome.is_refusal() && !result.is_dry_run),
+            count(|result| result.outcome.0.starts_with("backend_")),
             count(|result| result.is_dry_run),
         ];
-        let [offered, served, refused, would_refuse] =
+        let [offered, served, refused, failed, would_refuse] =
             counts.map(|count| (count as f64 / span * 10.0).round() / 10.0);
         push_bounded(
             &mut self.traffic,
             CHARTED,
-            Traffic { offered, served, refused, would_refuse },
+            Traffic { offered, served, refused, failed, would_refuse },
         );
         groups.sort_by_key(|group| group.requests);
-        for group in groups.iter().filter(|group| group.is_failure()) {
+        for group in groups.iter().filter(|group| group.result.outcome.is_failure()) {
             push_bounded(&mut self.failures, MAX_FAILURES, (clock, group.clone()));
+        }
+        self.last_seen.extend(
+            groups.iter().flat_map(|group| &group.caller).map(|it| (it.tenant.clone(), clock)),
+        );
+        if self.last_seen.len() > MAX_TENANTS {
+            let mut times: Vec<_> = self.last_seen.values().copied().collect();
+            let median = *times.select_nth_unstable(MAX_TENANTS / 2).1;
+            self.last_seen.retain(|_, time| *time > median);
         }
         push_bounded(&mut self.seconds, TABULATED, groups.into());
     }
@@ -144,9 +174,27 @@ mod tests {
     }
 
     fn ended(outcome: Outcome, requests: u64) -> Group {
-        let result = RequestResult { pool: None, class: None, outcome, is_dry_run: false };
-        let (id, quota) = (crate::telemetry::record::RequestId::random(), Default::default());
-        Group { caller: None, result, requests, tokens: 0, id, retry_after: None, quota }
+        let result = RequestResult {
+            pool: None,
+            class: None,
+            outcome,
+            is_dry_run: false,
+            limit: None,
+            status: None,
+        };
+        let (id, (retry_after, bottleneck, backend, requested_model)) =
+            (crate::telemetry::record::RequestId::random(), Default::default());
+        Group {
+            caller: None,
+            result,
+            requests,
+            tokens: 0,
+            id,
+            retry_after,
+            bottleneck,
+            backend,
+            requested_model,
+        }
     }
 
     #[test]

@@ -25,6 +25,11 @@ use super::{Client, ResponseBody};
 /// How soon connecting is tried again when this process has no file descriptor to spare.
 const SHORTAGE_RETRY: Duration = Duration::from_millis(20);
 
+/// After this many doubts in a row, each further one counts as a failure.
+const DOUBTS: u32 = 6;
+/// A request that is given up sooner says nothing of its backend.
+const SHORTEST_PATIENCE: Duration = Duration::from_secs(1);
+
 pub struct Backend {
     pub(super) name: Arc<str>,
     /// Stands for it in the ids of responses that it stores, the same on every gateway.
@@ -41,6 +46,8 @@ pub struct Backend {
     last_active: AtomicU64,
     /// The requests that wait for it to send something: whole replies, and streams.
     awaiting: [AtomicU32; 2],
+    /// The requests that it has rejected or left unanswered since it last served one.
+    doubts: AtomicU32,
     /// In the scheduler; `None` once it has been removed, since a successor may get the same.
     id: Mutex<Option<BackendId>>,
     tracker: Mutex<HealthTracker>,
@@ -67,6 +74,24 @@ pub struct Sender {
     pub is_light: bool,
 }
 
+/// Doubts a backend that has shown no sign of work by the time that a request is given up.
+struct Unanswered<'a> {
+    backend: &'a Arc<Backend>,
+    sender: Sender,
+    /// `None` once the backend has answered.
+    since: Option<Instant>,
+}
+
+impl Drop for Unanswered<'_> {
+    fn drop(&mut self) {
+        if self.since.is_some_and(|since| {
+            since.elapsed() >= SHORTEST_PATIENCE && self.backend.last_active() <= since
+        }) {
+            self.backend.doubt(self.sender);
+        }
+    }
+}
+
 /// Counts a request as waiting on its backend, until it is dropped.
 pub(super) struct Awaiting<'a>(&'a AtomicU32);
 
@@ -91,6 +116,7 @@ impl Backend {
             created: Instant::now(),
             last_active: 0.into(),
             awaiting: Default::default(),
+            doubts: 0.into(),
             id: Mutex::default(),
             tracker: Mutex::default(),
         }
@@ -138,6 +164,7 @@ impl Backend {
         let method = if route.api == Api::Info { Method::GET } else { Method::POST };
         let _awaiting = self.await_output(sender);
         let timeouts = self.context.settings.load().pool.timeouts;
+        let mut unanswered = Unanswered { backend: self, sender, since: Some(Instant::now()) };
         loop {
             let request = self.request(method.clone(), route.path, headers.clone(), body)?;
             let mut sent = pin!(connection.sender.try_send_request(request));
@@ -154,6 +181,7 @@ impl Backend {
                     Err(_) => {}
                 }
             };
+            unanswered.since = None;
             let failure = match answer {
                 Ok(Ok(response)) => {
                     return Ok(ResponseBody::wrap(response, self.clone(), connection, sender));
@@ -248,6 +276,19 @@ impl Backend {
         self.tracker.lock().health == Health::Down
     }
 
+    pub(super) fn note_served(&self) {
+        self.doubts.store(0, Relaxed);
+        self.note_activity(Instant::now());
+        self.observe(Observation::Served, "");
+    }
+
+    /// Notes a request that came to nothing, in a way that is usually its client's doing.
+    pub(super) fn doubt(self: &Arc<Self>, sender: Sender) {
+        if !sender.is_light && self.doubts.fetch_add(1, Relaxed) >= DOUBTS {
+            self.context.judge(self, sender.client, false);
+        }
+    }
+
     pub fn is_up(&self) -> bool {
         self.tracker.lock().health == Health::Up
     }
@@ -263,6 +304,14 @@ impl Backend {
         }
         if matches!(observation, Observation::Unreachable) || health == Health::Down {
             self.findings.clear();
+        }
+        // Time alone can move it from down to suspect, for the reason that it had.
+        if health == Health::Up || health > before {
+            self.context.note_event(
+                &self.name,
+                Some(health),
+                if health == Health::Up { "" } else { why },
+            );
         }
         match health {
             Health::Up => tracing::info!(backend, "backend is up"),

@@ -15,6 +15,7 @@ use super::catalog::Models;
 use super::context::PoolContext;
 use super::{Client, Prefill, RequestKind, Settings, discovery, probe};
 use crate::scheduler::Scheduler;
+use crate::telemetry::BackendEvent;
 
 /// How long readiness waits for discovery to answer at all.
 const FIRST_LISTING: Duration = Duration::from_secs(5);
@@ -83,6 +84,11 @@ impl BackendSet {
     pub fn may_continue(&self, kind: &RequestKind) -> bool {
         let members = self.members.read();
         members.values().all(|member| member.backend.findings.get(kind) != Some(Prefill::Ignores))
+    }
+
+    /// The latest changes in its backends' health and membership, oldest first.
+    pub fn events(&self) -> Vec<BackendEvent> {
+        self.context.events.lock().iter().cloned().collect()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -177,6 +183,15 @@ impl BackendSet {
             });
             members.insert(backend.name.clone(), member);
         }
-        old.values().for_each(|removed| removed.backend.set_id(None));
+        let pool = &self.context.settings.load().pool;
+        for Member { backend, .. } in old.values() {
+            backend.set_id(None);
+            let why = match pool.drain.contains(&backend.url) {
+                true => "the configuration drains it",
+                false if pool.is_discovered() => "discovery no longer finds it ready",
+                false => "the configuration no longer lists it",
+            };
+            self.context.note_event(&backend.name, None, why);
+        }
     }
 }

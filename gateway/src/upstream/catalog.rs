@@ -58,7 +58,15 @@ impl Listing {
                 (entry["max_model_len"].as_u64(), Arc::new(kept.unwrap_or_default()));
             let aliases =
                 entry["aliases"].as_array().into_iter().flatten().filter_map(Value::as_str);
-            for name in aliases.chain([id]).take(MAX_MODELS.saturating_sub(listing.models.len())) {
+            let qualified = entry["parent"]
+                .as_str()
+                .filter(|_| listing.engine == Engine::Sglang)
+                .map(|base| format!("{base}:{id}"));
+            for name in aliases
+                .chain([id])
+                .chain(qualified.as_deref())
+                .take(MAX_MODELS.saturating_sub(listing.models.len()))
+            {
                 let is_base = name == id && entry["parent"].is_null();
                 listing
                     .models
@@ -66,6 +74,18 @@ impl Listing {
             }
         }
         Some(listing)
+    }
+
+    /// From TEI's `/info`. It has no list of models, and answers to any name.
+    pub fn of_info(page: &[u8]) -> Option<Self> {
+        let page = serde_json::from_slice::<Value>(page).ok()?;
+        let name = page["served_model_name"].as_str().or(page["model_id"].as_str())?;
+        let model = Model {
+            entry: Arc::default(),
+            max_length: page["max_input_length"].as_u64(),
+            is_base: true,
+        };
+        Some(Self { models: [(name.into(), model)].into(), engine: Engine::Other })
     }
 
     /// Engines put the present time in every entry, so those are not compared.

@@ -1,9 +1,10 @@
 //! What the backends of one pool have in common.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use anteroom_admission::{BackendId, PoolId};
+use anteroom_admission::{BackendId, Health, PoolId};
 use arc_swap::ArcSwap;
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
@@ -13,12 +14,17 @@ use super::health::Observation;
 use super::outliers::{Client, Outliers};
 use super::{Backend, Settings};
 use crate::scheduler::Scheduler;
+use crate::telemetry::BackendEvent;
+
+const MAX_EVENTS: usize = 50;
 
 pub struct PoolContext {
     pub pool: PoolId,
     pub scheduler: Arc<Scheduler>,
     pub settings: ArcSwap<Settings>,
     pub catalog: RwLock<Catalog>,
+    /// Oldest first.
+    pub events: Mutex<VecDeque<BackendEvent>>,
     outliers: Mutex<Outliers<Peer>>,
     /// Spares requests that lock while nothing fails.
     has_failures: AtomicBool,
@@ -36,9 +42,23 @@ impl PartialEq for Peer {
 
 impl PoolContext {
     pub fn new(pool: PoolId, scheduler: Arc<Scheduler>, settings: Settings) -> Self {
-        let (settings, (catalog, outliers, has_failures)) =
+        let (settings, (catalog, events, outliers, has_failures)) =
             (ArcSwap::from_pointee(settings), Default::default());
-        Self { pool, scheduler, settings, catalog, outliers, has_failures }
+        Self { pool, scheduler, settings, catalog, events, outliers, has_failures }
+    }
+
+    /// Notes for the dashboard that a backend's health has changed, or with `None` that it has left.
+    pub fn note_event(&self, backend: &Arc<str>, health: Option<Health>, why: &str) {
+        let mut events = self.events.lock();
+        if events.len() >= MAX_EVENTS {
+            events.pop_front();
+        }
+        events.push_back(BackendEvent {
+            time: chrono::Utc::now(),
+            backend: backend.clone(),
+            health,
+            why: why.to_owned(),
+        });
     }
 
     /// Changes the catalog, and tells the scheduler under the same lock, so that it hears changes in their order.

@@ -96,6 +96,10 @@ impl Backend {
 async fn read_models(backend: &Backend, idle: &IdleConnections) -> bool {
     let pool = &backend.context.settings.load_full().pool;
     let (listing, is_definite) = match get(backend, idle, MODELS, pool.health.timeout.0).await {
+        Ok((StatusCode::NOT_FOUND, _)) => {
+            let info = get(backend, idle, "/info", pool.health.timeout.0).await;
+            (info.ok().and_then(|(_, page)| Listing::of_info(&page)), true)
+        }
         Ok((status, page)) if !status.is_server_error() => (Listing::parse(&page), true),
         Err(Failure::Unreachable) => return false,
         _ if backend.is_unread() => (None, false),
@@ -107,9 +111,12 @@ async fn read_models(backend: &Backend, idle: &IdleConnections) -> bool {
             "backend lists no models; set the pool's `models`"
         );
     }
-    backend
-        .context
-        .change_catalog(|catalog| catalog.learn(&backend.name, listing.unwrap_or_default()));
+    // One bad answer does not turn a known list into "any model".
+    if listing.is_some() || backend.is_unread() {
+        backend
+            .context
+            .change_catalog(|catalog| catalog.learn(&backend.name, listing.unwrap_or_default()));
+    }
     is_definite
 }
 

@@ -16,7 +16,6 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use super::backend::{Backend, Failure, Sender};
 use super::client::Connection;
-use super::health::Observation;
 
 /// The silence that is enough if the backend does not answer its health probes either.
 pub const UNRESPONSIVE_SILENCE: Duration = Duration::from_secs(10);
@@ -141,10 +140,14 @@ impl ResponseBody {
             return;
         }
         if is_served {
-            self.backend.note_activity(Instant::now());
-            self.backend.observe(Observation::Served, "");
+            self.backend.note_served();
         }
         self.backend.context.judge(&self.backend, self.sender.client, is_served);
+    }
+
+    /// The backend has rejected the request, which is most likely the request's own fault.
+    pub fn doubt(&self) {
+        self.backend.doubt(self.sender);
     }
 
     /// The reply was read to its end. Keeps the connection for another request.

@@ -193,21 +193,32 @@ impl Report {
                 .map(|run| Series { name: run.label.clone(), points: pick(run).clone() })
                 .collect()
         };
-        let goodput = [
-            by_load("goodput", &|run| run.goodput),
-            by_load("ceiling", &|run| run.offered_load.min(self.ceiling)),
-        ];
+        let goodput = by_load("goodput", &|run| run.goodput);
+        let most = goodput.points.last().map_or(0.0, |point| point.0);
+        let corners =
+            [0.0, most.min(self.ceiling), most].map(|load| (load, load.min(self.ceiling)));
+        let ceiling = Series { name: "ceiling".to_owned(), points: corners.into() };
+        let ttft = self.ttft_objective;
+        let objective =
+            Series { name: format!("objective, {ttft} s"), points: vec![(ttft, 0.0), (ttft, 1.0)] };
         let mut plots = vec![
-            plot::lines("Goodput against offered load", ["offered load", "goodput"], &goodput),
+            plot::lines(
+                "Goodput against offered load",
+                ["offered load", "goodput"],
+                &[goodput],
+                Some(ceiling),
+            ),
             plot::lines(
                 "Time to first token",
                 ["seconds", "fraction of admitted requests"],
                 &by_run(|run| &run.ttft_curve),
+                Some(objective),
             ),
             plot::lines(
                 "Waiting for a first token",
                 ["seconds into the run", "requests"],
                 &by_run(|run| &run.waiting),
+                None,
             ),
         ];
         if let Some(Run { label, summary: all, tenants, .. }) = self.runs.last() {

@@ -2,20 +2,39 @@
 
 use html_escape::encode_text;
 
-const WIDTH: f64 = 560.0;
+/// About a phone's screen, so that the text keeps its size there.
+const WIDTH: f64 = 400.0;
 const LEFT: f64 = 58.0;
-const RIGHT: f64 = WIDTH - 16.0;
-const TOP: f64 = 36.0;
-const BOTTOM: f64 = 256.0;
+const RIGHT: f64 = WIDTH - 20.0;
+const PLOT_HEIGHT: f64 = 200.0;
+const MARGIN: f64 = 12.0;
+const LINE_HEIGHT: f64 = 18.0;
+/// How many characters are sure to fit across, at the size of the text.
+const COLUMNS: usize = 44;
 /// Told apart by most colour-blind readers, on light and on dark.
 const COLOURS: [&str; 7] =
     ["#2f7ed8", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8a8a8a"];
-const STYLE: &str = "<style>.p{font:12px system-ui,sans-serif;fill:#333}.b{fill:#fff}.g{stroke:#8884}\
+const STYLE: &str = "<style>.p{font:13px system-ui,sans-serif;fill:#333}.b{fill:#fff}.g{stroke:#8884}\
                      @media(prefers-color-scheme:dark){.p{fill:#ddd}.b{fill:#16181d}}</style>";
+const GUIDE: &str = r##"stroke="#8a8a8a" stroke-width="1.2" stroke-dasharray="4 4""##;
 
 pub struct Series {
     pub name: String,
     pub points: Vec<(f64, f64)>,
+}
+
+/// The colour of one series among `count`. More than the palette holds are spread over the hues, in order.
+fn colour(index: usize, count: usize) -> String {
+    match count <= COLOURS.len() {
+        true => COLOURS[index].to_owned(),
+        false => {
+            format!("hsl({:.1} 75% {}%)", 290.0 * index as f64 / count as f64, [40, 56][index % 2])
+        }
+    }
+}
+
+fn stroke(colour: &str) -> String {
+    format!(r#"stroke="{colour}" stroke-width="2.5""#)
 }
 
 /// Returns a round distance between ticks that cuts `0..=most` into at most six parts, and the
@@ -39,80 +58,110 @@ fn text(x: f64, y: f64, anchor: &str, content: &str) -> String {
     format!(r#"<text x="{x:.1}" y="{y:.1}" text-anchor="{anchor}">{}</text>"#, encode_text(content))
 }
 
-/// Wraps a drawing that ends at `bottom` with its title and legend.
-fn frame(title: &str, drawing: &str, bottom: f64, names: &[&str]) -> String {
-    let mut legend = String::new();
-    for (index, name) in names.iter().enumerate() {
-        let (x, y) = (LEFT + (index % 3) as f64 * 165.0, bottom + 18.0 * (index / 3) as f64);
-        legend += &format!(
-            r#"<rect x="{x}" y="{y}" width="10" height="10" fill="{}"/>"#,
-            COLOURS[index % COLOURS.len()]
-        );
-        legend += &text(x + 15.0, y + 9.5, "start", name);
-    }
-    let (height, title) =
-        (bottom + 18.0 * names.len().div_ceil(3) as f64 + 6.0, encode_text(title));
-    format!(
-        r#"<svg xmlns="http://www.w3.org/2000/svg" class="p" viewBox="0 0 {WIDTH} {height}" role="img"><title>{title}</title>{STYLE}<rect class="b" width="100%" height="100%"/><text x="12" y="20" font-size="14" font-weight="600">{title}</text>{drawing}{legend}</svg>"#
-    )
+/// A picture that grows downwards.
+struct Canvas {
+    svg: String,
+    bottom: f64,
 }
 
-pub fn lines(title: &str, [x_label, y_label]: [&str; 2], series: &[Series]) -> String {
-    let most = |pick: fn(&(f64, f64)) -> f64| {
-        series.iter().flat_map(|line| &line.points).map(pick).fold(0.0, f64::max)
-    };
-    let (across, up) = (axis(most(|point| point.0)), axis(most(|point| point.1)));
-    let x = |value: f64| LEFT + value / across.1 * (RIGHT - LEFT);
-    let y = |value: f64| BOTTOM - value / up.1 * (BOTTOM - TOP);
-    let mut drawing = text((LEFT + RIGHT) / 2.0, BOTTOM + 34.0, "middle", x_label);
-    drawing += &format!(
-        r#"<g transform="rotate(-90)">{}</g>"#,
-        text(-(TOP + BOTTOM) / 2.0, 16.0, "middle", y_label)
-    );
-    for tick in ticks(up) {
-        drawing += &format!(r#"<path class="g" d="M{LEFT} {:.1}H{RIGHT}"/>"#, y(tick));
-        drawing += &text(LEFT - 6.0, y(tick) + 4.0, "end", &tick.to_string());
+impl Canvas {
+    fn new(title: &str) -> Self {
+        let svg = format!(r#"<title>{}</title><g font-weight="600">"#, encode_text(title));
+        let mut canvas = Self { svg, bottom: 4.0 };
+        canvas.write(MARGIN, title);
+        canvas.svg += "</g>";
+        canvas.bottom += MARGIN;
+        canvas
     }
-    drawing.extend(
-        ticks(across).map(|tick| text(x(tick), BOTTOM + 16.0, "middle", &tick.to_string())),
-    );
-    for (line, colour) in series.iter().zip(COLOURS.iter().cycle()) {
-        let places = line.points.iter().map(|point| (x(point.0), y(point.1)));
-        let points: Vec<String> = places.clone().map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
-        drawing += &format!(
-            r#"<polyline fill="none" stroke="{colour}" stroke-width="2" points="{}"/>"#,
-            points.join(" ")
-        );
-        if points.len() <= 12 {
-            drawing.extend(places.map(|(x, y)| {
-                format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="3" fill="{colour}"/>"#)
-            }));
+
+    /// Adds text, on as many lines as it needs.
+    fn write(&mut self, x: f64, content: &str) {
+        for line in textwrap::wrap(content, COLUMNS) {
+            self.bottom += LINE_HEIGHT;
+            self.svg += &text(x, self.bottom - 4.0, "start", &line);
         }
     }
-    frame(
-        title,
-        &drawing,
-        BOTTOM + 46.0,
-        &series.iter().map(|line| line.name.as_str()).collect::<Vec<_>>(),
-    )
+
+    fn add_legend(&mut self, name: &str, stroke: &str) {
+        self.svg += &format!(r#"<path d="M{MARGIN} {}h20" {stroke}/>"#, self.bottom + 10.0);
+        self.write(MARGIN + 26.0, name);
+    }
+
+    fn finish(self) -> String {
+        let (height, svg) = (self.bottom + 6.0, self.svg);
+        format!(
+            r#"<svg xmlns="http://www.w3.org/2000/svg" class="p" viewBox="0 0 {WIDTH} {height}" role="img">{STYLE}<rect class="b" width="100%" height="100%"/>{svg}</svg>"#
+        )
+    }
+}
+
+/// A `guide`, such as a ceiling or an objective, is a thin dashed line beneath the series.
+pub fn lines(
+    title: &str,
+    [x_label, y_label]: [&str; 2],
+    series: &[Series],
+    guide: Option<Series>,
+) -> String {
+    let guides = guide.iter().map(|guide| (guide, GUIDE.to_owned(), None));
+    let coloured = series.iter().enumerate().map(|(index, line)| {
+        let colour = colour(index, series.len());
+        (line, stroke(&colour), Some(colour).filter(|_| line.points.len() <= 12))
+    });
+    let all: Vec<_> = guides.chain(coloured).collect();
+    let most = |pick: fn(&(f64, f64)) -> f64| {
+        all.iter().flat_map(|line| &line.0.points).map(pick).fold(0.0, f64::max)
+    };
+    let (across, up) = (axis(most(|point| point.0)), axis(most(|point| point.1)));
+    let mut canvas = Canvas::new(title);
+    let base = canvas.bottom + PLOT_HEIGHT;
+    let x = |value: f64| LEFT + value / across.1 * (RIGHT - LEFT);
+    let y = |value: f64| base - value / up.1 * PLOT_HEIGHT;
+    canvas.svg += &text((LEFT + RIGHT) / 2.0, base + 34.0, "middle", x_label);
+    canvas.svg += &format!(
+        r#"<g transform="rotate(-90)">{}</g>"#,
+        text(PLOT_HEIGHT / 2.0 - base, 16.0, "middle", y_label)
+    );
+    for tick in ticks(up) {
+        canvas.svg += &format!(r#"<path class="g" d="M{LEFT} {:.1}H{RIGHT}"/>"#, y(tick));
+        canvas.svg += &text(LEFT - 6.0, y(tick) + 4.0, "end", &tick.to_string());
+    }
+    canvas
+        .svg
+        .extend(ticks(across).map(|tick| text(x(tick), base + 16.0, "middle", &tick.to_string())));
+    canvas.bottom = base + 40.0;
+    for (line, stroke, dots) in &all {
+        let places = line.points.iter().map(|point| (x(point.0), y(point.1)));
+        let points: Vec<String> = places.clone().map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
+        canvas.svg += &format!(r#"<polyline fill="none" {stroke} points="{}"/>"#, points.join(" "));
+        if let Some(colour) = dots {
+            canvas.svg.extend(places.map(|(x, y)| {
+                format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="3.5" fill="{colour}"/>"#)
+            }));
+        }
+        canvas.add_legend(&line.name, stroke);
+    }
+    canvas.finish()
 }
 
 /// One group of bars for each row; the values are fractions, in the order of `names`.
 pub fn shares(title: &str, names: &[&str], rows: &[(String, Vec<f64>)]) -> String {
-    let (mut drawing, mut y) = (String::new(), TOP);
+    let mut canvas = Canvas::new(title);
     for (label, values) in rows {
-        drawing += &text(LEFT, y + 10.0, "start", label);
-        y += 15.0;
-        for (value, colour) in values.iter().zip(COLOURS.iter().cycle()) {
-            let width = value * (RIGHT - LEFT - 40.0);
-            drawing += &format!(
-                r#"<rect x="{LEFT}" y="{y}" width="{width:.1}" height="11" fill="{colour}"/>"#
+        canvas.write(MARGIN, label);
+        for (index, value) in values.iter().enumerate() {
+            let (y, width, colour) =
+                (canvas.bottom, value * (RIGHT - MARGIN - 30.0), colour(index, values.len()));
+            canvas.svg += &format!(
+                r#"<rect x="{MARGIN}" y="{y}" width="{width:.1}" height="12" fill="{colour}"/>"#
             );
-            drawing +=
-                &text(LEFT + width + 5.0, y + 10.0, "start", &format!("{:.0}%", value * 100.0));
-            y += 13.0;
+            canvas.svg +=
+                &text(MARGIN + width + 5.0, y + 11.0, "start", &format!("{:.0}%", value * 100.0));
+            canvas.bottom += 14.0;
         }
-        y += 6.0;
+        canvas.bottom += 4.0;
     }
-    frame(title, &drawing, y + 6.0, names)
+    for (index, name) in names.iter().enumerate() {
+        canvas.add_legend(name, &stroke(&colour(index, names.len())));
+    }
+    canvas.finish()
 }

@@ -40,7 +40,7 @@ fn replicas_plot<'a>(ramp: &Scenario, runs: impl Iterator<Item = &'a RunResult>)
     };
     let mut lines: Vec<_> = runs.map(of_run).collect();
     lines.push(series("Needed".to_owned(), &mut ramp.need.iter().copied()));
-    plot::lines("Replicas on the ramp (simulated engines)", ["Minutes", "Replicas"], &lines)
+    plot::lines("Replicas on the ramp (simulated engines)", ["Minutes", "Replicas"], &lines, None)
 }
 
 /// The comparison with a fixed fleet and the best HPAs, then every run.

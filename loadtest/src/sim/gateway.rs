@@ -4,8 +4,8 @@ use std::io;
 use std::path::Path;
 
 use anteroom_admission::{
-    Admission, Arrival, BackendId, Ending, KeyId, Payment, PoolId, Prefix, Seconds, Shape, Ticket,
-    Verdict,
+    Admission, Arrival, BackendId, Ending, KeyId, Payment, PoolId, Prefix, Seconds, Settlement,
+    Shape, Ticket, Verdict,
 };
 use anteroom_config::{Class, Config, Host, Source, Span};
 use anyhow::{Context, ensure};
@@ -147,9 +147,9 @@ impl Gateway {
         if is_split { planned.prompt.div_ceil(INPUTS_PER_PART * BLOCK_TOKENS) } else { 1 }
     }
 
-    pub fn finish(&mut self, now: Seconds, ticket: Ticket, ending: Ending) {
+    pub fn finish(&mut self, now: Seconds, ticket: Ticket, ending: Ending) -> Settlement {
         self.requests.remove(&ticket);
-        self.admission.finish(now, ticket, ending);
+        self.admission.finish(now, ticket, ending)
     }
 
     pub fn arrive(

@@ -44,7 +44,7 @@ impl Simulation<'_> {
                 self.resume(request, Interruption::BackendFailed);
             } else {
                 ticket.inspect(|&it| {
-                    self.gateways[gateway].finish(self.now, it, Ending::Interrupted(None))
+                    self.gateways[gateway].finish(self.now, it, Ending::Interrupted(None));
                 });
                 self.end(request, Outcome::Failed("backend lost".to_owned()));
             }

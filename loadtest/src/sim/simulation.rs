@@ -279,6 +279,7 @@ impl<'a> Simulation<'a> {
             }
             Verdict::Run(grant) => {
                 gateway.requests.insert(grant.ticket, request);
+                self.records[request].predict(grant.dry_run);
                 let server = gateway.backends.iter().find(|backend| backend.0 == grant.backend);
                 let server = server.map_or(0, |backend| backend.1);
                 self.send(request, server, Some(grant.ticket));
@@ -408,7 +409,8 @@ impl<'a> Simulation<'a> {
             let usage =
                 Usage { prompt: planned.prompt.into(), output: output.into(), cached: None };
             let gateway = &mut self.gateways[at];
-            gateway.finish(self.now, ticket, Ending::Served(Some(usage)));
+            self.records[request]
+                .predict(gateway.finish(self.now, ticket, Ending::Served(Some(usage))).dry_run);
             gateway.adjust_aimd(&Sample { planned, record: &self.records[request] }, held);
         }
     }

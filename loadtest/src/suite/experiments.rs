@@ -368,6 +368,7 @@ impl<'a> Suite<'a> {
             "Goodput at twice capacity (simulated engine)",
             ["fixed concurrency cap", "goodput"],
             &series,
+            None,
         )
     }
 }

@@ -1,5 +1,7 @@
 //! The experiments by which pacing is judged, each against its target.
 
+#[cfg(test)]
+mod dry_run;
 mod experiments;
 #[cfg(test)]
 mod tests;

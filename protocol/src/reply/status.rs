@@ -31,7 +31,7 @@ impl Found {
         match (node.key, node.kind, node.depth) {
             (b"finish_reason", Kind::String, ..=3) => {
                 self.is_finished |= !node.text().is_empty();
-                self.is_aborted |= node.text() == b"abort";
+                self.is_aborted |= matches!(node.text(), b"abort" | b"error");
             }
             (b"status", Kind::String, ..=2) => self.is_cancelled |= node.text() == b"cancelled",
             (b"stop_reason", Kind::Null, ..=2) => self.has_null_stop_reason = true,

@@ -74,7 +74,10 @@ impl Uncounted {
             request.fields.last("prompt").filter(|_| request.size.sequences > request.copies);
         let prompts: Vec<Value> =
             prompt.and_then(|it| serde_json::from_slice(it.raw).ok()).unwrap_or_default();
-        for prompt in prompts.into_iter().skip(1) {
+        // A list that mixes text and token ids is one prompt, which the number of choices shows.
+        for prompt in
+            prompts.into_iter().take((others.len() + 1) / request.copies.max(1) as usize).skip(1)
+        {
             match prompt {
                 Value::Array(mixed) => uncounted.prompts.extend(mixed),
                 Value::Object(mut prompt) => {

@@ -1,6 +1,6 @@
 //! Token counts, under the field names of each API.
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 /// Token counts as a backend reported them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,6 +28,14 @@ pub struct TokenCounts {
     cache_creation_input_tokens: Option<u32>,
     /// In Cohere's `meta`.
     billed_units: Option<BilledUnits>,
+    /// The tokens of the sequences that TGI made and did not choose.
+    #[serde(default, deserialize_with = "generated_in_all")]
+    best_of_sequences: u32,
+}
+
+fn generated_in_all<'de, D: Deserializer<'de>>(list: D) -> Result<u32, D::Error> {
+    let sequences = Option::<Vec<TokenCounts>>::deserialize(list)?.into_iter().flatten();
+    Ok(sequences.filter_map(|it| it.completion_tokens).fold(0, u32::saturating_add))
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -85,6 +93,7 @@ impl TokenCounts {
                 .cache_creation_input_tokens
                 .or(earlier.cache_creation_input_tokens),
             billed_units: None,
+            best_of_sequences: self.best_of_sequences.max(earlier.best_of_sequences),
         }
     }
 
@@ -99,7 +108,7 @@ impl TokenCounts {
         let cached = self.prompt_tokens_details.and_then(|details| details.cached_tokens);
         prompt.or(output).map(|_| Usage {
             prompt: prompt.unwrap_or(0),
-            output: output.unwrap_or(0),
+            output: output.unwrap_or(0) + u64::from(self.best_of_sequences),
             cached: wide(cached.or(self.cache_read_input_tokens)),
         })
     }
@@ -119,7 +128,7 @@ mod tests {
             r#"{"input_tokens":9,"input_tokens_details":{"cached_tokens":4},"output_tokens":2}"#;
         assert_eq!(read(responses), Some((9, 2, Some(4))));
         let tgi = r#"{"input_length":9,"generated_tokens":2,"best_of_sequences":[{"generated_tokens":7}]}"#;
-        assert_eq!(read(tgi), Some((9, 2, None)));
+        assert_eq!(read(tgi), Some((9, 9, None)));
         let nulls = r#"{"total_tokens":9,"completion_tokens":null,"prompt_tokens_details":null}"#;
         assert_eq!(read(nulls), Some((9, 0, None)));
         for count in ["-1", "1.5", "\"2\"", "4294967296", "{}"] {

@@ -40,6 +40,8 @@ pub struct Contents<'a> {
     /// Every `uuid` that may turn out to be a part's.
     uuids: Vec<Node<'a>>,
     pub has_too_many_ids: bool,
+    /// Where each of the field's first media starts, and its size.
+    media: Vec<(usize, u64)>,
     /// The depth and the size of the latest string that is media if its object is a medium's.
     inline: Option<(usize, u64)>,
     /// The depth of the latest `"type": "text"`, while its object is open.
@@ -68,8 +70,8 @@ impl<'a> Contents<'a> {
         }
         match node.kind {
             Kind::String => self.add_string(node, &name, size),
-            Kind::Object => self.end_object(node.depth, &name),
-            Kind::Array if *name == *b"content" => {
+            Kind::Object => self.end_object(node, &name),
+            Kind::Array if matches!(&*name, b"content" | b"output") => {
                 let within =
                     self.uuids.partition_point(|id| id.member().start < node.value().start);
                 let of_parts = self.uuids.drain(within..).filter(|id| id.depth == node.depth + 2);
@@ -88,7 +90,7 @@ impl<'a> Contents<'a> {
             b"image_url" | b"video_url" | b"audio_url" | b"file_data" | b"file_url"
                 if node.depth >= 3 && (is_url() || name == b"file_data") && is_unbroken() =>
             {
-                self.current.media += 1;
+                self.add_medium(node, size);
                 return self.hash(node);
             }
             b"url" if is_url() && is_unbroken() => self.inline = Some((node.depth, size)),
@@ -112,7 +114,8 @@ impl<'a> Contents<'a> {
     }
 
     /// The length of an image or a clip says nothing of its tokens, so it is taken out of the text.
-    fn end_object(&mut self, depth: usize, name: &[u8]) {
+    fn end_object(&mut self, node: &Node, name: &[u8]) {
+        let depth = node.depth;
         let inline = self.inline.take_if(|(at, _)| *at > depth).filter(|(at, _)| *at == depth + 1);
         let is_text = self.plain_text_at.take_if(|at| *at > depth).is_some();
         let is_medium = matches!(
@@ -126,8 +129,21 @@ impl<'a> Contents<'a> {
         );
         if let Some((_, size)) = inline.filter(|_| is_medium && !is_text && depth >= 3) {
             self.current.text_bytes -= size;
-            self.current.media += 1;
+            self.add_medium(node, size);
         }
+        // A template prints a tool's arguments as text, whatever their fields are called.
+        if matches!(name, b"input" | b"arguments") {
+            let within = self.media.partition_point(|(start, _)| *start < node.value().start);
+            for (_, size) in self.media.drain(within..) {
+                (self.current.text_bytes, self.current.media) =
+                    (self.current.text_bytes + size, self.current.media - 1);
+            }
+        }
+    }
+
+    fn add_medium(&mut self, node: &Node, size: u64) {
+        self.current.media += 1;
+        self.media.extend((self.media.len() < MAX_TEXTS).then_some((node.member().start, size)));
     }
 
     /// The totals of the top-level field that has just ended.
@@ -137,6 +153,7 @@ impl<'a> Contents<'a> {
         let mut content = std::mem::replace(&mut self.current, next);
         (content.texts.end, content.media_ids.end, self.inline) = (texts, ids, None);
         self.uuids.clear();
+        self.media.clear();
         content
     }
 }

@@ -12,7 +12,7 @@ use crate::InvalidRequest;
 /// Whisper's encoder makes this many positions of a second of sound, and others about as many.
 pub const TOKENS_PER_SECOND: f64 = 50.0;
 /// Of compressed sound at 128 kbit/s. It is only an estimate, until the engine reports the duration.
-const ASSUMED_BYTES_PER_SECOND: u32 = 16_000;
+const ASSUMED_BYTES_PER_SECOND: f64 = 16_000.0;
 const MAX_PARTS: usize = 512;
 const USAGE_SWITCH: &str = "stream_include_usage";
 
@@ -56,14 +56,23 @@ impl Form {
         let read = async {
             let mut parts = Vec::new();
             while let Some(field) = form.next_field().await?.filter(|_| parts.len() <= MAX_PARTS) {
-                let lines = field.headers().iter();
-                let lines = lines.map(|(name, value)| {
-                    [name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat()
-                });
+                // Parsers differ on odd headers, so the engine gets only what was read here.
+                let quoted = |text: &str| {
+                    text.replace(|it: char| it.is_control() || "\"\\;".contains(it), "_")
+                };
+                let name = quoted(field.name().unwrap_or_default());
+                let file = field.file_name().map(|it| format!("; filename=\"{}\"", quoted(it)));
+                let kind = field
+                    .content_type()
+                    .map(|it| format!("content-type: {}\r\n", it.essence_str()));
+                let [file, kind] = [file, kind].map(Option::unwrap_or_default);
                 parts.push(Part {
-                    name: field.name().unwrap_or_default().to_owned(),
+                    headers: format!(
+                        "content-disposition: form-data; name=\"{name}\"{file}\r\n{kind}"
+                    )
+                    .into(),
+                    name,
                     is_file: field.file_name().is_some(),
-                    headers: lines.flatten().collect(),
                     data: field.bytes().await?,
                 });
             }
@@ -99,10 +108,8 @@ impl Form {
     /// An estimate of the tokens in its sound.
     pub fn audio_tokens(&self) -> u64 {
         let seconds = |part: &Part| {
-            let stated = part.data.get(28..32).filter(|_| part.data.starts_with(b"RIFF"));
-            let stated = stated.and_then(|bytes| Some(u32::from_le_bytes(bytes.try_into().ok()?)));
             part.data.len() as f64
-                / f64::from(stated.filter(|&it| it > 0).unwrap_or(ASSUMED_BYTES_PER_SECOND))
+                / wav_bytes_per_second(&part.data).unwrap_or(ASSUMED_BYTES_PER_SECOND)
         };
         let all: f64 = self.parts.iter().filter(|part| part.is_file).map(seconds).sum();
         (all * TOKENS_PER_SECOND).ceil() as u64
@@ -129,5 +136,37 @@ impl Form {
         }
         pieces.push(format!("{delimiter}--\r\n").into());
         pieces
+    }
+}
+
+/// Of uncompressed WAV, by the fields that a decoder goes by. The header's own figure may say anything.
+fn wav_bytes_per_second(file: &[u8]) -> Option<f64> {
+    let mut chunks = file.strip_prefix(b"RIFF")?.get(8..)?;
+    let number = |bytes: &[u8]| bytes.iter().rfold(0, |sum, &byte| sum << 8 | usize::from(byte));
+    while !chunks.starts_with(b"fmt ") {
+        chunks = chunks.get(8 + number(chunks.get(4..8)?).next_multiple_of(2)..)?;
+    }
+    let format = chunks.get(8..24)?;
+    let [coding, channels, rate, bits] = [0..2, 2..4, 4..8, 14..16].map(|at| number(&format[at]));
+    let bytes = channels as f64 * rate as f64 * bits as f64 / 8.0;
+    (matches!(coding, 1 | 3 | 6 | 7 | 0xfffe) && bytes > 0.0).then_some(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wav_s_rate_is_read_past_other_chunks_and_not_from_its_stated_byte_rate() {
+        let format = [
+            &b"fmt \x10\0\0\0\x01\0\x02\0"[..],
+            &44_100u32.to_le_bytes(),
+            &[0xff; 4],
+            b"\x04\0\x10\0",
+        ]
+        .concat();
+        let file = [&b"RIFF\0\0\0\0WAVEJUNK\x03\0\0\0abc\0"[..], &format].concat();
+        assert_eq!(wav_bytes_per_second(&file), Some(176_400.0));
+        assert!((0..file.len()).all(|end| wav_bytes_per_second(&file[..end]).is_none()));
     }
 }

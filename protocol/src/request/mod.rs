@@ -11,6 +11,6 @@ mod steering;
 pub use fields::Fields;
 pub use form::{Form, TOKENS_PER_SECOND};
 pub use inspect::{Inspection, LIMIT_FIELDS, RequestSize, inspect};
-pub use rewrite::rewrite;
+pub use rewrite::{rewrite, with_adapter};
 #[cfg(feature = "fuzz")]
 pub use steering::steers_the_engine;

@@ -74,6 +74,16 @@ fn switched_on(switch: &UsageSwitch) -> Vec<u8> {
     member
 }
 
+/// A request to one of TGI's own routes, with another `adapter_id` or none.
+pub fn with_adapter(body: &[u8], adapter: Option<&str>) -> Vec<u8> {
+    let mut fields: serde_json::Map<_, _> = serde_json::from_slice(body).unwrap_or_default();
+    let mut parameters =
+        fields.remove("parameters").filter(|it| it.is_object()).unwrap_or_default();
+    parameters["adapter_id"] = adapter.into();
+    fields.insert("parameters".to_owned(), parameters);
+    serde_json::Value::from(fields).to_string().into()
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

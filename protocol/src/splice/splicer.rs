@@ -174,6 +174,14 @@ impl Splicer {
         let is_done = data.trim_ascii() == b"[DONE]";
         match Status::of(self.api, data) {
             Status::Aborted => return self.broken = Some(Break::Aborted),
+            // These APIs have a last event of their own, and no client of theirs reads `[DONE]`.
+            _ if is_done
+                && !self.is_finished
+                && self.delivered != Delivered::Other
+                && matches!(self.api, Api::Messages | Api::Responses) =>
+            {
+                return self.broken = Some(Break::Aborted);
+            }
             Status::Error(_)
                 if self.leg.is_some()
                     && self.delivered == Delivered::Text

@@ -12,6 +12,14 @@ pub struct Browser {
     _profile: tempfile::TempDir,
 }
 
+/// An expression for the panel with this title.
+fn panel(title: &str) -> String {
+    format!(
+        "[...document.querySelectorAll('h2')].find(h => h.firstChild.data == {})?.parentNode",
+        json!(title)
+    )
+}
+
 impl Browser {
     pub async fn open(url: &str) -> Self {
         let (port, profile) = (free_port(), tempfile::tempdir().unwrap());
@@ -59,22 +67,42 @@ impl Browser {
             .await
     }
 
-    /// Types into an element. A line's end is the Enter key.
-    pub async fn type_into(&self, selector: &str, text: &str) {
+    async fn act(&self, selector: &str, action: &str, body: Value) {
         let found =
             self.call("/element", json!({"using": "css selector", "value": selector})).await;
         let id = found.as_object().unwrap().values().next().unwrap().as_str().unwrap();
-        self.call(&format!("/element/{id}/value"), json!({"text": text.replace('\n', "\u{e007}")}))
-            .await;
+        self.call(&format!("/element/{id}/{action}"), body).await;
+    }
+
+    /// Types into an element. A line's end is the Enter key.
+    pub async fn type_into(&self, selector: &str, text: &str) {
+        self.act(selector, "value", json!({"text": text.replace('\n', "\u{e007}")})).await;
+    }
+
+    pub async fn click(&self, selector: &str) {
+        self.act(selector, "click", json!({})).await;
+    }
+
+    pub async fn reload(&self) {
+        self.call("/refresh", json!({})).await;
+    }
+
+    pub async fn resize(&self, width: u32) {
+        let screen =
+            json!({"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false});
+        self.devtools("Emulation.setDeviceMetricsOverride", screen).await;
+    }
+
+    /// How far down the page the panel with this title ends, in pixels.
+    pub async fn bottom_of(&self, title: &str) -> f64 {
+        let bottom = format!("{}.getBoundingClientRect().bottom + scrollY", panel(title));
+        self.evaluate(&bottom).await.as_f64().unwrap()
     }
 
     /// Waits until the panel with this title, or the page if that is empty, shows all the texts.
     /// Returns all that it shows.
     pub async fn shows(&self, title: &str, texts: &[&str]) -> String {
-        let panel = format!(
-            "[...document.querySelectorAll('h2')].find(h => h.firstChild.data == {})?.parentNode",
-            json!(title)
-        );
+        let panel = panel(title);
         let script =
             format!("{}?.innerText ?? ''", if title.is_empty() { "document.body" } else { &panel });
         within(2 * PATIENCE, &format!("{title:?} to show {texts:?}"), async || {
@@ -84,15 +112,15 @@ impl Browser {
         .await
     }
 
-    /// Checks the page in both schemes at two widths, and saves the pictures in `target/tmp`.
-    pub async fn inspect(&self, name: &str) {
+    /// Checks the layout in both schemes at three widths, ending with the widest. Saves the pictures in `target/tmp`.
+    pub async fn photograph(&self, name: &str) {
         let mut backgrounds = std::collections::BTreeSet::new();
-        for (scheme, width) in [("light", 1360), ("dark", 1360), ("light", 390), ("dark", 390)] {
+        for (scheme, width) in
+            [390, 820, 1280].into_iter().flat_map(|width| [("light", width), ("dark", width)])
+        {
             let media = json!({"features": [{"name": "prefers-color-scheme", "value": scheme}]});
             self.devtools("Emulation.setEmulatedMedia", media).await;
-            let screen =
-                json!({"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false});
-            self.devtools("Emulation.setDeviceMetricsOverride", screen).await;
+            self.resize(width).await;
             let picture = self
                 .devtools("Page.captureScreenshot", json!({"captureBeyondViewport": true}))
                 .await;
@@ -102,13 +130,18 @@ impl Browser {
                 BASE64_STANDARD.decode(picture["data"].as_str().unwrap()).unwrap(),
             )
             .unwrap();
-            let overflow = self.evaluate("document.documentElement.scrollWidth > innerWidth").await;
+            let overflow = self.evaluate("[document.documentElement, ...document.querySelectorAll('section')].some(it => it.scrollWidth > it.clientWidth)").await;
             assert_eq!(overflow, false, "{file} scrolls sideways");
             backgrounds.insert(
-                self.evaluate("getComputedStyle(document.body).backgroundColor").await.to_string(),
+                self.evaluate("[document.documentElement, document.body].map(it => getComputedStyle(it).backgroundColor)").await.to_string(),
             );
         }
         assert_eq!(backgrounds.len(), 2);
+    }
+
+    /// Checks a dashboard's layout, its text and the browser's log.
+    pub async fn inspect(&self, name: &str) {
+        self.photograph(name).await;
         let text = self.shows("", &["Live"]).await;
         assert!(
             !["undefined", "NaN", "null", "[object"].iter().any(|leak| text.contains(leak)),

@@ -166,6 +166,7 @@ pub async fn run(
         }
         progress.lock().turn = turn;
         let mut record = Record::begin(frontend.telemetry.clone(), Arc::default());
+        record.join_trace(&http::HeaderMap::new());
         record.route = route.path;
         record.watcher = Some(progress.clone());
         record.client_id = Some(format!("{}:{}", batch.id, row.line));

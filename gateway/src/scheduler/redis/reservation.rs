@@ -37,6 +37,26 @@ struct Lease {
     accounts: Vec<Account>,
 }
 
+/// What Redis has taken for a request. It is given back if it is dropped with its `result` unread.
+struct Unclaimed {
+    shared: Arc<SharedLimits>,
+    update: Update,
+    key: KeyId,
+    result: Option<UpdateResult>,
+}
+
+impl Drop for Unclaimed {
+    fn drop(&mut self) {
+        if self.result.as_ref().is_some_and(UpdateResult::charged) {
+            let mut refund = Update { action: Action::Give, ..self.update.clone() };
+            for amounts in refund.accounts.iter_mut().filter_map(|(_, amounts)| amounts.as_mut()) {
+                (*amounts, refund.key) = (amounts.map(|amount| -amount), Some(self.key));
+            }
+            self.shared.writer.submit(refund);
+        }
+    }
+}
+
 impl Lease {
     fn new(shared: &Arc<SharedLimits>, accounts: &[Account]) -> Self {
         let id = format!("{}-{:x}", shared.instance, shared.next_lease.fetch_add(1, Relaxed));
@@ -97,8 +117,19 @@ impl Reservation {
         scopes: &[CapScope],
     ) -> Result<Option<UpdateResult>, Denial> {
         let (shared, announced) = (&self.shared, self.shared.announcements.load(Relaxed));
-        let Some(result) = shared.run(&update.call(&shared.names, None)).await.map(UpdateResult)
-        else {
+        // In a task of its own, so that Redis's answer is still read if the client leaves.
+        let mut charge = Unclaimed {
+            shared: shared.clone(),
+            update: update.clone(),
+            key: self.key,
+            result: None,
+        };
+        let call = tokio::spawn(async move {
+            let Unclaimed { shared, update, .. } = &charge;
+            charge.result = shared.run(&update.call(&shared.names, None)).await.map(UpdateResult);
+            charge
+        });
+        let Some(result) = call.await.ok().and_then(|mut charge| charge.result.take()) else {
             let refuses = self.enforces && shared.refuses_alone();
             return if refuses { Err(Denial::LimitsUnavailable) } else { Ok(None) };
         };
@@ -119,7 +150,8 @@ impl Reservation {
     /// tenant's slots in case the request can run at once. Sets the arrival's `payment`, and returns
     /// what is left in the buckets if Redis said.
     pub async fn reserve(&mut self, arrival: &mut Arrival<'_>) -> Result<Option<Quota>, Denial> {
-        let estimate = self.has_buckets().then(|| self.shared.driver.token_estimate(arrival));
+        let estimate = (self.has_buckets() && arrival.payment == Payment::Local)
+            .then(|| self.shared.driver.token_estimate(arrival));
         let Some((prompt, reserve)) = estimate.flatten() else { return Ok(None) };
         let full = self.accounts.each_ref().map(|account| account.quota(None));
         if let Some(never) = Quota::refusal(&full, prompt, reserve) {

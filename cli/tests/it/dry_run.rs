@@ -1,0 +1,99 @@
+//! The same traffic under both modes, against simulated engines.
+
+use std::collections::BTreeMap;
+
+use futures_util::future::join_all;
+
+use crate::harness::*;
+
+/// By tenant and reason, the share of all requests.
+type Shares = BTreeMap<(String, String), f64>;
+
+struct Case {
+    engine: &'static [&'static str],
+    patch: Value,
+    /// Tenant `a` sends this many, this many milliseconds apart, with prompts of this many tokens.
+    traffic: (usize, u64, usize),
+}
+
+impl Case {
+    /// Who was refused, or in dry-run would have been, by the access log.
+    async fn refusals(&self, mode: &str) -> Shares {
+        let ((_mock, url), folder) = (mock(self.engine).await, tempfile::tempdir().unwrap());
+        let store = json!({"path": folder.path().join("store.db")});
+        let patch = merged(self.patch.clone(), json!({"mode": mode, "threads": 1, "store": store}));
+        let (gateway, (count, gap, prompt)) =
+            (Gateway::start(&config(&url, patch)).await, self.traffic);
+        let ask = async |at: usize| {
+            pause(at as u64 * gap).await;
+            let content = format!("{at} {}", "the ".repeat(prompt));
+            let body =
+                merged(streamed(), json!({"messages": {"content": content}, "max_tokens": 100}));
+            let reply = gateway.ask("a", &body).await.unwrap();
+            let id = header(&reply, "x-request-id");
+            assert!(mode == "enforce" || reply.status() == 200);
+            reply.text().await.unwrap();
+            gateway.logged(&id).await
+        };
+        let mut shares = Shares::new();
+        for line in join_all((0..count).map(ask)).await {
+            let code = line[if mode == "enforce" { "outcome" } else { "dry_run" }].as_str();
+            let reason = match code {
+                None | Some("ok" | "queued") => continue,
+                // Both say that there was no capacity: on arrival, or after a wait.
+                Some("queue_timeout") => "overloaded",
+                Some(code) => code,
+            };
+            *shares.entry((line["tenant"].as_str().unwrap().into(), reason.into())).or_default() +=
+                1.0 / count as f64;
+        }
+        shares
+    }
+
+    async fn is_predicted_as(&self, reason: &str) {
+        let (real, predicted) = tokio::join!(self.refusals("enforce"), self.refusals("dry-run"));
+        let cause = ("a".to_owned(), reason.to_owned());
+        println!("{reason}: {real:?} refused, {predicted:?} predicted");
+        assert!([&real, &predicted].iter().all(|shares| shares.keys().eq([&cause])));
+        assert!((real[&cause] - predicted[&cause]).abs() <= 0.1);
+    }
+}
+
+const QUICK: &[&str] = &["--step-ms", "1"];
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs the machine to itself: make e2e"]
+async fn dry_run_predicts_overload() {
+    let pool = json!({"max_concurrency_per_backend": null, "objectives": {"ttft": "3s", "inter_token": "50ms"}});
+    let case = Case {
+        engine: &["--prefill-us", "400"],
+        patch: json!({"pools": pool}),
+        traffic: (100, 200, 1000),
+    };
+    case.is_predicted_as("overloaded").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs the machine to itself: make e2e"]
+async fn dry_run_predicts_a_cap() {
+    let classes = json!([{"name": "standard", "queue_timeout": "2s"}]);
+    let patch = merged(limits(json!({"max_concurrency": 1})), json!({"classes": classes}));
+    Case { engine: &["--step-ms", "10"], patch, traffic: (40, 150, 50) }
+        .is_predicted_as("rate_limit_concurrency")
+        .await;
+}
+
+#[tokio::test]
+async fn dry_run_predicts_a_bucket() {
+    let patch = limits(json!({"tokens_per_minute": 60, "burst_tokens": 2000}));
+    Case { engine: QUICK, patch, traffic: (40, 50, 100) }
+        .is_predicted_as("rate_limit_tokens")
+        .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs the machine to itself: make e2e"]
+async fn dry_run_predicts_a_budget() {
+    let patch = json!({"tenants": {"budgets": [{"period": "month", "tokens": 2000}]}});
+    Case { engine: QUICK, patch, traffic: (40, 75, 100) }.is_predicted_as("budget_exhausted").await;
+}
