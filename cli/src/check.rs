@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use anteroom_config::autoscaler::InferenceAutoscaler;
-use anteroom_config::policy::GpuPolicy;
+use anteroom_config::policy::{GpuPolicy, Policy};
 use anteroom_config::resource::{Validated, read_each};
 use anteroom_config::{Host, Problems, yaml};
 use anyhow::Context;
@@ -23,7 +23,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         let kinds = read_each(&text, &args.file, |document| {
             match document.to_json()["kind"] == "InferenceAutoscaler" {
                 true => InferenceAutoscaler::read(document).map(|_| "autoscalers"),
-                false => GpuPolicy::read(document).map(|_| "policies"),
+                false => GpuPolicy::read_with(document, Policy::warnings).map(|_| "policies"),
             }
         })?;
         let counts = ["policies", "autoscalers"].into_iter().filter_map(|kind| {

@@ -74,10 +74,19 @@ pub trait Validated: Resource<DynamicType = ()> + HasSpec<Spec: DeserializeOwned
 
     /// Returns the resource's name and its `spec`.
     fn read(document: &yaml::Document) -> Result<(String, Self::Spec), Vec<Problem>> {
+        Self::read_with(document, |_| Vec::new())
+    }
+
+    /// The same as `read`, where what `more` finds is a mistake too.
+    fn read_with(
+        document: &yaml::Document,
+        more: fn(&Self::Spec) -> Vec<Problem>,
+    ) -> Result<(String, Self::Spec), Vec<Problem>> {
         let manifest = document.read(|manifest: &mut Manifest<Self::Spec>| {
             manifest.spec = manifest.spec.take().or_else(Self::default_spec);
             let missing = || vec![Problem::new("spec", "is missing")];
             let mut problems = manifest.spec.as_mut().map_or_else(missing, Self::check);
+            problems.extend(manifest.spec.iter().flat_map(more));
             let (kind, version) = (Self::kind(&()), Self::api_version(&()));
             if manifest.kind != kind || manifest.api_version != version {
                 problems.push(Problem::new("kind", format!("expected {kind} of {version}")));

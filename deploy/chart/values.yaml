@@ -70,6 +70,9 @@ store:
 
 controller:
   enabled: true
+  # Runs a Job that lets held pods go once the controller is uninstalled or disabled. Turn it off in
+  # a release that never had the controller.
+  releasePods: true
   replicas: 2
   resources:
     requests: {cpu: 100m, memory: 128Mi}

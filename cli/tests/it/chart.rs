@@ -277,6 +277,12 @@ async fn every_manifest_is_accepted_and_the_baseline_refuses_by_itself() {
             && after[1]["data"]["default"].is_string()
     );
 
+    for is_wanted in [true, false] {
+        let values = json!({"controller": {"enabled": false, "releasePods": is_wanted}});
+        let rendered = finish(&mut helm("template"), values).unwrap();
+        assert_eq!(rendered.contains(r#"["release-pods"]"#), is_wanted);
+    }
+
     let volume = json!({"store": {"volume": {"enabled": true, "storageClassName": "fast"}}});
     let rendered = finish(&mut helm("template"), &volume).unwrap();
     assert!(

@@ -97,12 +97,13 @@ impl<'a> Case<'a> {
         eventually(reason, async || self.hook.cluster.api.list(&path).await.pop()).await;
     }
 
-    /// Plays the kubelet until every pod has this image. Returns the most that were released at once.
+    /// Plays the kubelet until every pod of `x` has this image. Returns the most that were released at once.
     async fn rolls_out(&self, replicas: usize, image: &str) -> usize {
         let ready = json!({"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}});
         let mut most = 0;
         eventually(&format!("the rollout in {}", self.name), async || {
-            let pods = self.pods().await;
+            let mut pods = self.pods().await;
+            pods.retain(|pod| pod["metadata"]["labels"]["app"] == "x");
             most = pods.iter().filter(|pod| !is_held(pod)).count().max(most);
             for pod in pods.iter().filter(|pod| pod["spec"]["nodeName"].is_string()) {
                 if pod["status"]["phase"] != "Running" {
@@ -134,6 +135,20 @@ async fn a_rollout_at_its_quota_goes_through(hook: &Webhook) {
         assert_eq!(case.rolls_out(4, image).await, 4);
     }
     assert!(!case.kubectl("get events", "").unwrap().contains("FailedCreate"));
+}
+
+async fn a_service_keeps_its_room_from_an_older_waiter(hook: &Webhook) {
+    let case = Case::start(hook, "waiter", 8, json!({})).await;
+    case.policy(json!({}), json!({"gpuQuota": 4})).await;
+    case.deploy(4, version("v1"));
+    case.rolls_out(4, "v1").await;
+    let waiter = hook.create(case.name, owned("job", case.pod(json!({})))).await.unwrap();
+    case.deploy(4, version("v2"));
+    case.rolls_out(4, "v2").await;
+    let [running, _] = case.has(4, 1, "namespaceQuota").await;
+    case.delete(&running[0]).await;
+    let [_, held] = case.has(4, 1, "namespaceQuota").await;
+    assert_eq!(held[0]["metadata"]["uid"], waiter["metadata"]["uid"]);
 }
 
 async fn a_rollout_with_no_room_is_warned_of_and_can_borrow(hook: &Webhook) {
@@ -183,6 +198,27 @@ async fn a_spent_budget_stops_growth_alone(hook: &Webhook) {
     throughout(1, async || _ = case.has(3, 2, "budget").await).await;
     assert!(!annotate(&format!("{OVERRIDE}=launch --as-group platform")).contains("Warning"));
     case.has(4, 1, "budget").await;
+}
+
+async fn a_spent_budget_is_not_escaped_by_rollouts(hook: &Webhook) {
+    let case = Case::start(hook, "rolled", 16, json!({})).await;
+    let rules = json!({"budget": {"pricePerGpuHour": 3600}});
+    case.policy(rules.clone(), json!({"monthlyBudget": 1e6})).await;
+    case.deploy(2, version("v1"));
+    case.rolls_out(2, "v1").await;
+    case.policy(rules, json!({"monthlyBudget": 0.001})).await;
+    case.has_event("Namespace", "BudgetSpent").await;
+    case.deploy(2, version("v2"));
+    case.rolls_out(2, "v2").await;
+    for image in ["v3", "v4"] {
+        case.deploy(10, version(image));
+        let is_new = |pod: &Value| pod["spec"]["containers"][0]["image"] == image;
+        eventually("a new pod", async || case.pods().await.into_iter().find(is_new)).await;
+        throughout(1, async || {
+            assert_eq!(case.pods().await.iter().filter(|pod| !is_held(pod)).count(), 2);
+        })
+        .await;
+    }
 }
 
 async fn a_budget_warns_at_80_percent(hook: &Webhook) {
@@ -243,8 +279,14 @@ async fn a_shared_gpu_takes_only_the_replicas_that_fit(hook: &Webhook) {
     let labels = json!({"nvidia.com/gpu.memory": "40960", "nvidia.com/gpu.replicas": "8"});
     let case = Case::start(hook, "sliced", 8, labels.clone()).await;
     case.policy(json!({"sharedMemoryThreshold": 0.85}), json!({})).await;
-    case.deploy(8, json!({"spec": {"containers": {"args": ["--gpu-memory-utilization=0.4"]}}}));
-    case.has(2, 6, "sharedHeadroom").await;
+    case.kubectl("cordon sliced", "").unwrap();
+    let sharing = json!({"spec": {"containers": {"args": ["--gpu-memory-utilization=0.4"]}}});
+    let bare = case.pod(sharing.clone());
+    eventually("the cordon", async || hook.dry_run(case.name, bare.clone()).await.err()).await;
+    case.deploy(8, sharing);
+    case.has(0, 8, "uncordoned").await;
+    case.kubectl("uncordon sliced", "").unwrap();
+    case.has(2, 6, "room on a shared GPU").await;
     hook.node("sliced-2", merged(labels, json!({"pool": "sliced"})), json!({GPU: 8})).await;
     case.has(4, 4, "sharedHeadroom").await;
     case.policy(json!({"sharedMemoryThreshold": 0.85, "exemptNamespaces": ["sliced"]}), json!({}))
@@ -327,6 +369,8 @@ async fn pods_wait_their_turn_and_replacements_are_never_refused() {
         a_rollout_at_its_quota_goes_through(&hook),
         a_rollout_with_no_room_is_warned_of_and_can_borrow(&hook),
         a_spent_budget_stops_growth_alone(&hook),
+        a_service_keeps_its_room_from_an_older_waiter(&hook),
+        a_spent_budget_is_not_escaped_by_rollouts(&hook),
         a_budget_warns_at_80_percent(&hook),
         tenants_that_race_never_share_a_node(&hook),
         a_shared_gpu_takes_only_the_replicas_that_fit(&hook),

@@ -85,10 +85,31 @@ fn a_model_is_denied_only_on_what_its_command_makes_certain() {
         ("python3 -m sglang.launch_server --model-path 8b", 0, "(0 tokens"),
         ("python3 -m sglang.launch_server --model-path 32b --tp-size 4", 0, "each of 4 GPU"),
         ("llama-server --model 32b", 0, "in host memory"),
+        ("vllm serve 32b --config /etc/serve.yaml", 0, "weights 3.87"),
+        ("vllm serve 32b $EXTRA_ARGS", 0, "weights 3.87"),
+        ("vllm serve 32b --load-format bitsandbytes --max-model-len 1k", 0, "weights 15.50"),
+        (
+            "python3 -m sglang.launch_server --model-path 32b --torchao-config int4wo-128",
+            0,
+            "weights 15.50",
+        ),
+        ("vllm serve 8b --hf-overrides.max_position_embeddings 8192", 0, "only the weights"),
+        ("source /etc/env; vllm serve 8b --max-model-len ${LEN:-131072}", 0, "only the weights"),
+        (". venv/bin/activate; vllm serve 8b --max-model-len ${LEN:-131072}", 1, "131072 tokens"),
+        ("if [ -n \"$BIG\" ]; then vllm serve 32b; else vllm serve 8b; fi", 0, "several commands"),
+        ("vllm bench serve --model 32b", 0, "no engine that is known"),
+        ("python train.py --model 32b --load_in_4bit", 0, "no engine that is known"),
+        ("pip install -q vllm && vllm serve 32b --max-model-len 4k", 1, "weights 59.60"),
+        ("# it's small\nvllm serve 8b 2>&1 --max-model-len 4k | grep -q 'a;b'", 0, "weights 14.90"),
     ];
     for (script, code, text) in cases {
         expect(&spec, json!([l4, with(4, json!({"command": ["sh", "-c", script]}))]), code, text);
     }
+    let sources = json!([{"configMapRef": {"name": "settings"}}]);
+    let tgi = json!({"image": "text-generation-inference", "args": ["--model-id", "32b"], "envFrom": sources});
+    expect(&spec, json!([l4, with(1, tgi)]), 0, "weights 15.50");
+    let nim = json!({"env": [{"name": "NIM_MODEL_NAME", "value": "32b"}]});
+    expect(&spec, json!([l4, with(2, nim)]), 0, "weights 14.90");
     // A node that is being drained will come back, so its pods' replacements wait for it.
     let drained = json!({"metadata": {"name": "big"}, "spec": {"unschedulable": true}});
     let drained = merged(node(json!({"nvidia.com/gpu.memory": "81559"}), 4), drained);
@@ -149,6 +170,18 @@ fn shares_and_devices_count_as_the_gpus_that_they_are() {
         ),
     ];
     let spec = json!({"maxGpusPerPod": 0.1});
+    let slice = "device.attributes['gpu.nvidia.com'].profile == '1g.10gb'";
+    for (selector, gpus) in [
+        ("device.driver.startsWith('gpu.')".to_owned(), 7),
+        ("device.driver != 'nic.example'".to_owned(), 7),
+        ("device.driver == 'nic.example' || true".to_owned(), 7),
+        (format!("{slice} || device.attributes['gpu.nvidia.com'].type == 'gpu'"), 7),
+        (format!("!({slice})"), 7),
+        (format!("device.driver == 'gpu.nvidia.com' && {slice}"), 1),
+    ] {
+        let input = json!([class(&selector), limits(json!({"x.io/card": 7}))]);
+        expect(&spec, input, 1, &format!("asks for {gpus} GPUs"));
+    }
     for (input, gpus) in cases {
         expect(&spec, input, 1, &format!("asks for {gpus} GPUs"));
     }
@@ -164,6 +197,14 @@ fn shares_and_devices_count_as_the_gpus_that_they_are() {
         json!({"image": "mirror/dcgm-exporter:4", "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}),
     );
     expect(&spec, sees_all.clone(), 1, "visibleDevices");
+    let requests = json!([{"name": "nic", "exactly": {"deviceClassName": "c"}}]);
+    let claim = json!({"kind": "ResourceClaim", "metadata": {"name": "nic"}, "spec": {"devices": {"requests": requests}}});
+    let claiming = json!({"spec": {"resourceClaims": [{"name": "nic", "resourceClaimName": "nic"}], "containers": {"resources": {"claims": [{"name": "nic"}]}}}});
+    let input =
+        json!([class("device.driver == 'nic.example'"), claim, merged(sees_all.clone(), claiming)]);
+    expect(&spec, input, 1, "violates visibleDevices");
+    let from_map = with(0, json!({"envFrom": [{"configMapRef": {"name": "settings"}}]}));
+    expect(&spec, from_map, 0, "not judged: visibleDevices");
     expect(
         &spec,
         merged(sees_all.clone(), json!({"metadata": {"namespace": "gpu-operator"}})),
@@ -182,6 +223,21 @@ fn templates_are_found_in_any_kind_and_bad_input_exits_2() {
     let ray = json!({"rayClusterConfig": {"headGroupSpec": template(0), "workerGroupSpecs": [template(1), template(2)]}});
     let ray = json!({"apiVersion": "ray.io/v1", "kind": "RayService", "metadata": {"name": "x"}, "spec": ray});
     expect(&spec, ray, 1, "workerGroupSpecs[1].template.spec): DENIED");
+    let custom = |kind: &str, spec: Value| json!({"apiVersion": "example.com/v1", "kind": kind, "metadata": {"name": "x"}, "spec": spec});
+    let two = json!({"limits": {GPU: 2}});
+    expect(
+        &spec,
+        custom("TrainJob", json!({"trainer": {"resourcesPerNode": two}})),
+        1,
+        "gpusPerPod",
+    );
+    expect(
+        &spec,
+        custom("NIMService", json!({"image": {"repository": "a"}, "resources": two})),
+        1,
+        "gpusPerPod",
+    );
+    expect(&spec, custom("Fleet", json!({"each": two})), 0, "not judged: it names GPUs");
     expect(&spec, with(1, json!({"resources": {"limits": {GPU: "many"}}})), 2, "is not a quantity");
     assert_eq!(
         [review(&spec, "a: [").0, review(&json!({"maxGpus": 1}), with(1, json!({}))).0],
@@ -227,4 +283,35 @@ fn review_judges_manifests_as_people_write_them() {
             && said.contains("weights 14.96 + KV cache 16.00"),
         "{said}"
     );
+}
+
+#[test]
+fn a_deployment_that_shared_gpus_cannot_start_or_roll_is_warned_of() {
+    let shared = node(json!({"nvidia.com/gpu.memory": "40960", "nvidia.com/gpu.replicas": "8"}), 8);
+    let report = |replicas: u32, part: &str| {
+        let pod = with(1, json!({"args": ["--gpu-memory-utilization", part]}));
+        let workload = merged(deployment(pod), json!({"spec": {"replicas": replicas}}));
+        review(&json!({"sharedMemoryThreshold": 0.85}), json!([shared, workload])).1
+    };
+    assert!(report(1, "0.9").contains("even on an empty shared GPU"));
+    assert!(report(2, "0.4").contains("can never start"));
+    assert!(!report(1, "0.4").contains("warning"));
+}
+
+#[test]
+fn a_likely_typo_in_a_policy_is_warned_of_and_fails_check() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (spec, text) in [
+        (json!({"mutations": {"defaultMemoryLimit": 32}}), "only 32 bytes"),
+        (json!({"mutations": {"defaultMemoryLimit": "32m"}}), "only 32000000 bytes"),
+        (json!({"namespaces": {"def*": {"gpuQuota": 1}}}), "called `def*`"),
+        (json!({"exemptNamespaces": ["Team"]}), "called `Team`"),
+        (json!({"maxGpusPerPodByOwner": {"job": 8}}), "such as `Job`"),
+    ] {
+        expect(&spec, with(1, json!({})), 0, text);
+        let policy = json!({"apiVersion": "anteroom.dev/v1alpha1", "kind": "GpuPolicy", "metadata": {"name": "p"}, "spec": spec});
+        std::fs::write(&file, policy.to_string()).unwrap();
+        let (ok, said) = run(&["check", file.path().to_str().unwrap()]);
+        assert!(!ok && said.contains(text), "{said}");
+    }
 }

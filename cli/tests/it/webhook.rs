@@ -149,6 +149,13 @@ async fn workloads_are_judged_by_their_kind_and_only_when_their_template_changes
     let group = json!({"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet", "metadata": {"name": "x"}, "spec": {"leaderWorkerTemplate": {"workerTemplate": of(2)["spec"]["template"]}}});
     let visible = json!({"spec": {"containers": {"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}}});
     hook.refuses("visibleDevices", "a", gpu_pod(0, visible)).await;
+    hook.create("a", gpu_pod(0, json!({"metadata": {"name": "plain"}}))).await.unwrap();
+    let debug = |value: &str| {
+        let words = format!("debug -n a plain --image x --env NVIDIA_VISIBLE_DEVICES={value}");
+        hook.cluster.kubectl(&words, "")
+    };
+    assert!(debug("all").unwrap_err().contains("visibleDevices"));
+    debug("void").unwrap();
     for over in [of(3), set(2), job(5), cron_job(5), group] {
         assert!(apply(over).unwrap_err().contains("gpusPerPod"));
     }

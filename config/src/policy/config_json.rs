@@ -187,6 +187,15 @@ impl ConfigJson {
         names.any(|name| signs.iter().any(|sign| name.starts_with(sign)))
     }
 
+    /// An encoder reads its input in one pass, and keeps no cache.
+    fn is_encoder(&self) -> bool {
+        let family = self.field(&["model_type"]).as_str().unwrap_or_default();
+        family.contains("bert")
+            || ["mpnet", "electra", "gte", "new"].contains(&family)
+            || self.flag("is_causal") == Some(false)
+            || self.flag("use_bidirectional_attention") == Some(true)
+    }
+
     /// The number of full and of sliding attention layers that keep a cache of their own. `layers`
     /// and `every` are the catalogue's, and win over the file.
     pub fn layout(
@@ -195,6 +204,9 @@ impl ConfigJson {
         has_window: bool,
         every: Option<u32>,
     ) -> Option<(u32, u32)> {
+        if self.is_encoder() {
+            return Some((0, 0));
+        }
         let mut kinds = match self.listed_layers(has_window).filter(|_| every.is_none()) {
             Some(listed) => listed,
             None => {
@@ -313,6 +325,7 @@ mod tests {
             ),
             (json!({"num_hidden_layers": 35, "num_kv_shared_layers": 15}), Some((20, 0))),
             (json!({"num_hidden_layers": 64, "state_size": 16}), None),
+            (json!({"model_type": "xlm-roberta", "num_hidden_layers": 24}), Some((0, 0))),
         ];
         for (json, expected) in cases {
             let config = config(&json);

@@ -10,7 +10,8 @@ use chrono::{NaiveTime, Weekday};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube_derive::CustomResource;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 
 pub use self::config_json::bits_of_format;
 pub use self::model::{KvCache, Layers, Model, Shape};
@@ -179,13 +180,30 @@ pub struct Window {
     pub days: Option<Vec<Weekday>>,
     /// A time such as `"09:00"`.
     #[schemars(with = "String")]
+    #[serde(deserialize_with = "time_of_day")]
     pub start: NaiveTime,
     /// The time at which it ends; on the next day if it is not after `start`.
     #[schemars(with = "String")]
+    #[serde(deserialize_with = "window_end")]
     pub end: NaiveTime,
     /// An IANA name such as `Europe/Berlin`.
     #[schemars(with = "String")]
     pub time_zone: chrono_tz::Tz,
+}
+
+fn parse_time<E: Error>(text: &str) -> Result<NaiveTime, E> {
+    text.parse().map_err(|_| E::custom(format!("`{text}` is not a time from 00:00 to 23:59")))
+}
+
+fn time_of_day<'de, D: Deserializer<'de>>(input: D) -> Result<NaiveTime, D::Error> {
+    parse_time(&String::deserialize(input)?)
+}
+
+fn window_end<'de, D: Deserializer<'de>>(input: D) -> Result<NaiveTime, D::Error> {
+    match String::deserialize(input)?.trim() {
+        "24:00" | "24:00:00" => Ok(NaiveTime::MIN),
+        text => parse_time(text),
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]

@@ -1,8 +1,60 @@
 //! The mistakes in a policy that its types cannot rule out.
 
 use super::{GpuPolicy, Policy, RULES};
-use crate::Problem;
 use crate::resource::Validated;
+use crate::{ByteSize, Problem};
+
+/// A smaller size is taken for one with the wrong unit, or none.
+const LEAST_MEMORY_LIMIT: ByteSize = ByteSize::mebibytes(256);
+const LEAST_HEADROOM: ByteSize = ByteSize::mebibytes(64);
+const OWNER_KINDS: [&str; 5] = ["Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "Job"];
+
+impl Policy {
+    /// The settings that are valid, and almost certainly not what was meant.
+    pub fn warnings(&self) -> Vec<Problem> {
+        let mut warnings = Vec::new();
+        let mut warn = |field: String, message: String| {
+            warnings.push(Problem::new(format!("spec.{field}"), message))
+        };
+        let limit = self.mutations.default_memory_limit;
+        let mut sizes =
+            vec![("mutations.defaultMemoryLimit".to_owned(), limit, LEAST_MEMORY_LIMIT)];
+        sizes.extend(self.models.iter().map(|(name, model)| {
+            (format!("models.{name}.minHeadroom"), model.min_headroom, LEAST_HEADROOM)
+        }));
+        sizes.extend(self.namespaces.iter().map(|(name, own)| {
+            (format!("namespaces.{name}.reservedHeadroom"), own.reserved_headroom, LEAST_HEADROOM)
+        }));
+        for (field, size, least) in sizes {
+            if let Some(ByteSize(bytes)) = size.filter(|size| (1..least.0).contains(&size.0)) {
+                warn(field, format!("is only {bytes} bytes; write gibibytes as in `32Gi`"));
+            }
+        }
+        let listed = self.namespaces.keys().map(|name| (format!("namespaces.{name}"), name));
+        let exempt =
+            self.exempt_namespaces.iter().map(|name| ("exemptNamespaces".to_owned(), name));
+        for (field, name) in listed.chain(exempt) {
+            if !name.chars().all(|letter| matches!(letter, 'a'..='z' | '0'..='9' | '-')) {
+                warn(
+                    field,
+                    format!("no namespace can be called `{name}`; list each by its exact name"),
+                );
+            }
+        }
+        for kind in self.max_gpus_per_pod_by_owner.keys() {
+            let is_meant = |known: &&str| known.eq_ignore_ascii_case(kind.trim_end_matches('s'));
+            let meant = match OWNER_KINDS.into_iter().find(is_meant) {
+                _ if kind == "CronJob" => "Job",
+                Some(known) if known != kind => known,
+                None if !kind.starts_with(char::is_uppercase) => "Job",
+                _ => continue,
+            };
+            let message = format!("no pod has an owner of this kind; write one such as `{meant}`");
+            warn(format!("maxGpusPerPodByOwner.{kind}"), message);
+        }
+        warnings
+    }
+}
 
 impl Validated for GpuPolicy {
     fn default_spec() -> Option<Policy> {

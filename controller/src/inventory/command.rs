@@ -42,9 +42,12 @@ impl<T> Setting<T> {
 pub struct CommandLine {
     /// Scripts for `sh -c` are split too. A reference that cannot be filled in is left as it is.
     pub words: Vec<String>,
+    /// The positions in `words` at which a script's further commands start.
+    starts: Vec<usize>,
     /// `None` for a value that is not in the spec.
     variables: BTreeMap<String, Option<String>>,
-    has_env_from: bool,
+    /// Whether `envFrom`, or a file that its script reads in, may set further variables.
+    pub has_hidden_variables: bool,
     is_cut_short: bool,
 }
 
@@ -63,14 +66,69 @@ fn split(text: &str) -> impl Iterator<Item = String> + use<> {
     words.filter(|word| !word.is_empty())
 }
 
+/// Splits a script at each `;`, `&`, `|` and line end that is not quoted, and drops its comments.
+fn commands(script: &str) -> Vec<&str> {
+    let (bytes, mut all) = (script.as_bytes(), Vec::new());
+    let (mut start, mut at, mut closers) = (0, 0, Vec::new());
+    while let Some(&letter) = bytes.get(at) {
+        let (before, after) = (at.checked_sub(1).map_or(b' ', |at| bytes[at]), bytes.get(at + 1));
+        match (closers.last().copied(), letter) {
+            (Some(closer), _) if closer == letter => _ = closers.pop(),
+            (Some(b'\''), _) => {}
+            (_, b'\\') => at += 1,
+            (_, b'(') if before == b'$' => closers.push(b')'),
+            (Some(b'"'), _) => {}
+            (_, b'\'' | b'"' | b'`') => closers.push(letter),
+            (None, b'#') if before.is_ascii_whitespace() => {
+                all.push(&script[start..at]);
+                at = script[at..].find('\n').map_or(script.len(), |length| at + length);
+                start = at;
+            }
+            // A redirection, as in `2>&1`.
+            (None, b'&') if before == b'>' || after == Some(&b'>') => {}
+            (None, b';' | b'&' | b'|' | b'\n') => {
+                all.push(&script[start..at]);
+                start = at + 1;
+            }
+            _ => {}
+        }
+        at += 1;
+    }
+    all.push(&script[start..]);
+    all
+}
+
+/// Whether a command takes variables from a file, other than a Python environment's.
+fn reads_variables(command: &str) -> bool {
+    let mut words =
+        command.split_whitespace().skip_while(|word| ["then", "else", "do", "{"].contains(word));
+    match words.next() {
+        Some("source" | "." | "eval") => !command.trim_end().ends_with("activate"),
+        Some("export") => words.any(|word| word.starts_with(['$', '`'])),
+        _ => false,
+    }
+}
+
 impl CommandLine {
+    /// The rest of the command that has the word at this position.
+    pub fn command_from(&self, at: usize) -> &[String] {
+        let next = self.starts.partition_point(|start| *start <= at);
+        &self.words[at..self.starts.get(next).copied().unwrap_or(self.words.len())]
+    }
+
+    /// Drops every word but those, so that other programs' flags are not read.
+    pub fn narrow_to(&mut self, at: usize) {
+        self.words = self.command_from(at).to_vec();
+        self.starts.clear();
+    }
+
     /// The variable `extra`, if it is set, holds further arguments.
     pub fn of(container: &Container, extra: &str) -> Self {
-        let has_env_from = !container.env_from.is_empty();
         let mut line = Self {
             words: Vec::new(),
             variables: BTreeMap::new(),
-            has_env_from,
+            starts: Vec::new(),
+            has_hidden_variables: !container.env_from.is_empty(),
             is_cut_short: false,
         };
         let mut room = MAX_TEXT;
@@ -82,6 +140,8 @@ impl CommandLine {
         let given = || container.command.iter().chain(&container.args).take(MAX_WORDS);
         let scripts =
             given().filter(|text| text.len() <= MAX_WORD && text.contains(char::is_whitespace));
+        line.has_hidden_variables |=
+            scripts.clone().flat_map(|script| commands(script)).any(reads_variables);
         for word in scripts.flat_map(|script| split(script)).take(MAX_WORDS) {
             let assigned = word.split_once('=').filter(|(name, _)| name.chars().all(is_name));
             if let Some((name, value)) = assigned {
@@ -92,13 +152,21 @@ impl CommandLine {
             }
         }
         let extra = line.variables.contains_key(extra).then(|| format!("$({extra})"));
+        let mut is_value = false;
         for text in given().chain(&extra) {
-            match line.fill(text, &mut room) {
-                Some(filled) => {
-                    line.words.extend(split(&filled).take(MAX_WORDS - line.words.len()))
+            let filled = line.fill(text, &mut room);
+            line.is_cut_short |= filled.is_none();
+            let filled = filled.unwrap_or_default();
+            // A flag's value, such as a chat template, is no script.
+            let parts =
+                if is_value || text.starts_with('-') { vec![&*filled] } else { commands(&filled) };
+            for (index, part) in parts.into_iter().enumerate() {
+                if index > 0 && line.starts.last() != Some(&line.words.len()) {
+                    line.starts.push(line.words.len());
                 }
-                None => line.is_cut_short = true,
+                line.words.extend(split(part).take(MAX_WORDS - line.words.len()));
             }
+            is_value = text.starts_with("--") && text.len() > 2 && !text.contains('=');
         }
         line.is_cut_short |= line.words.len() == MAX_WORDS;
         line
@@ -119,7 +187,7 @@ impl CommandLine {
             let value = match self.variables.get(name) {
                 Some(Some(value)) if value.is_empty() => default.or(Some("")),
                 Some(value) => value.as_deref(),
-                None => default.filter(|_| !self.has_env_from),
+                None => default.filter(|_| !self.has_hidden_variables),
             };
             filled.extend(value.map_or(["$", part], |value| [value, rest]));
             if filled.len() > MAX_WORD {
@@ -136,7 +204,12 @@ impl CommandLine {
             let flag = word.strip_prefix('-')?.trim_start_matches('-');
             let (flag, value) =
                 flag.split_once('=').map_or((flag, None), |(flag, value)| (flag, Some(value)));
-            let letters = flag.chars().map(|letter| if letter == '_' { '-' } else { letter });
+            // vLLM takes the fields of a JSON value as `--name.field`.
+            let letters = flag
+                .split('.')
+                .next()?
+                .chars()
+                .map(|letter| if letter == '_' { '-' } else { letter });
             letters.eq(name.chars()).then_some((at, value))
         })
     }
@@ -165,14 +238,14 @@ impl CommandLine {
         }
     }
 
-    /// Whether the words after the first `skipped` may stand for flags that cannot be seen, as
+    /// Whether some words may stand for flags that cannot be seen, as
     /// `$EXTRA_ARGS` does.
-    pub fn may_hide_flags(&self, skipped: usize) -> bool {
+    pub fn may_hide_flags(&self) -> bool {
         let takes_value = |word: &str| {
             let is_switch = SWITCHES.iter().any(|switch| word.starts_with(switch));
             word == "serve" || (word.starts_with('-') && !word.contains('=') && !is_switch)
         };
-        let mut pairs = self.words.windows(2).skip(skipped);
+        let mut pairs = self.words.windows(2);
         self.is_cut_short
             || pairs.any(|pair| pair[1].starts_with(['$', '`']) && !takes_value(&pair[0]))
     }
@@ -186,5 +259,5 @@ fn variables_cannot_multiply_a_command_line_without_bound() {
         serde_json::json!({"args": [word(16_000), "kept", word(200), word(200)], "env": env});
     let line = CommandLine::of(&serde_json::from_value(container).unwrap(), "");
     assert_eq!((line.words[0].as_str(), line.words.len()), ("kept", MAX_WORDS));
-    assert!(line.may_hide_flags(0));
+    assert!(line.may_hide_flags());
 }

@@ -26,29 +26,69 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-/// What the strings in some CEL selectors say about the devices that they pick.
+/// What some CEL selectors show about the devices that they pick. Whatever is not understood is
+/// taken to let a whole GPU through.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Selectors {
     names_gpu_driver: bool,
-    /// Whether they name any driver, or any driver's attributes.
-    names_driver: bool,
-    /// The largest MIG profile that they name, as a fraction of a GPU.
+    /// Whether they pass only the devices of drivers that are no GPUs.
+    requires_other_driver: bool,
+    /// If they pass only certain MIG profiles, the largest as a fraction of a GPU.
     mig_fraction: Option<f64>,
+}
+
+/// The strings in an expression, each with the code before it.
+fn strings(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    let mut parts = text.split(['\'', '"']);
+    std::iter::from_fn(move || Some((parts.next()?.trim_end(), parts.next()?)))
+}
+
+/// The string in a condition such as `FIELD == 'text'`.
+fn compared<'a>(condition: &'a str, field: &str) -> Option<&'a str> {
+    let (left, right) = condition.split_once("==")?;
+    let [left, right] = [left, right].map(|side| side.trim_matches([' ', '\n', '\t', '(', ')']));
+    let text = |side: &'a str| side.strip_prefix(['\'', '"'])?.strip_suffix(['\'', '"']);
+    let is_field = |side: &str| side.trim_end_matches([']', '\'', '"']).ends_with(field);
+    text(right).filter(|_| is_field(left)).or(text(left).filter(|_| is_field(right)))
+}
+
+/// Whether a condition passes only the devices of drivers that are no GPUs.
+fn requires_other_driver(condition: &str, settings: &InventorySettings) -> bool {
+    let gpus = GPU_CLASSES.into_iter().chain(settings.device_classes.iter().map(String::as_str));
+    let is_other = |part: &str| !gpus.clone().any(|name| name.contains(part));
+    let tests = ["driver.startsWith(", "driver.endsWith(", "driver.contains(", "driver in ["];
+    match (compared(condition, "driver"), strings(condition).next()) {
+        (Some(driver), _) => !is_gpu(driver, settings),
+        _ if condition.contains("!=") => false,
+        (_, Some((code, _))) if tests.iter().any(|test| code.ends_with(test)) => {
+            strings(condition).all(|(_, part)| is_other(part))
+        }
+        // A driver's attributes and capacities are under its own name, but for Kubernetes's standard ones.
+        (_, Some((code, domain))) => {
+            code.ends_with('[') && is_other(domain) && !domain.ends_with("kubernetes.io")
+        }
+        (_, None) => false,
+    }
 }
 
 impl Selectors {
     fn read(selectors: &Value, settings: &InventorySettings) -> Self {
         let mut found = Self::default();
         for text in items(selectors).filter_map(|one| one["cel"]["expression"].as_str()) {
-            let parts: Vec<&str> = text.split(['\'', '"']).collect();
-            for (code, string) in parts.chunks_exact(2).map(|pair| (pair[0].trim_end(), pair[1])) {
-                if !code.ends_with("!=") {
-                    found.names_gpu_driver |= is_gpu(string, settings);
-                    found.names_driver |= code.contains("driver") || code.ends_with('[');
-                    let profiles = found.mig_fraction.into_iter().chain(mig_fraction(string));
-                    found.mig_fraction = profiles.reduce(f64::max);
-                }
+            found.names_gpu_driver |=
+                strings(text).any(|(code, name)| !code.ends_with("!=") && is_gpu(name, settings));
+            if text.replace("!=", "").contains(['!', '?']) {
+                continue;
             }
+            // A limit holds only if every alternative has it.
+            let alternatives = || text.split("||").map(|alternative| alternative.split("&&"));
+            found.requires_other_driver |= alternatives()
+                .all(|mut conditions| conditions.any(|one| requires_other_driver(one, settings)));
+            let largest = alternatives().try_fold(0.0, |largest, mut conditions| {
+                let own = conditions.find_map(|one| mig_fraction(compared(one, "profile")?))?;
+                Some(own.max(largest))
+            });
+            found.mig_fraction = found.mig_fraction.or(largest);
         }
         found
     }
@@ -121,8 +161,11 @@ impl Inventory {
         let is_gpu = match class {
             _ if is_gpu(&request.class, &self.settings) || own.names_gpu_driver => true,
             _ if request.class.starts_with(COMPUTE_DOMAIN) => false,
-            // Selectors that name no driver let any device through, GPUs too.
-            Some(class) => class.names_gpu_driver || !(class.names_driver || own.names_driver),
+            // Selectors that do not require another driver let GPUs through.
+            Some(class) => {
+                class.names_gpu_driver
+                    || !(class.requires_other_driver || own.requires_other_driver)
+            }
             None => return None,
         };
         // A MIG request that names no profile could be a whole GPU.

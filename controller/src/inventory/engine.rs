@@ -40,6 +40,8 @@ pub struct EngineArgs {
     pub engine: Engine,
     /// Whether it may be given settings that the spec does not show, by a file or a script.
     pub is_opaque: bool,
+    /// Why it is not known to load the model that it names.
+    pub doubt: Option<&'static str>,
     /// Every name that the pod gives its model, in order of precedence.
     pub names: Vec<String>,
     pub weight_bits: Setting<u32>,
@@ -80,14 +82,17 @@ fn length(text: &str) -> Option<u32> {
     Some((number.parse::<f64>().ok()? * scale) as u32).filter(|&length| length > 0)
 }
 
-/// The engine that the command line runs, and the position of its program.
-fn invoked(line: &CommandLine) -> Option<(Engine, usize)> {
-    line.words.iter().enumerate().find_map(|(at, word)| {
-        // A path such as `/usr/bin/vllm`, or a module such as `sglang.launch_server`.
-        let file = if word.starts_with(['/', '.']) { word.rsplit('/').next()? } else { word };
-        let program = file.split('.').next()?;
-        Some((SIGNS.iter().find(|sign| sign.1.contains(&program))?.0, at))
-    })
+/// The engine whose server a command starts. `vllm bench` and `pip install vllm` start none.
+fn served_by(command: &[String]) -> Option<Engine> {
+    // A path such as `/usr/bin/vllm`, or a module such as `sglang.launch_server`.
+    let word = command.first()?;
+    let file = if word.starts_with(['/', '.']) { word.rsplit('/').next()? } else { word };
+    let (program, module) = file.split_once('.').unwrap_or((file, ""));
+    let engine = SIGNS.iter().find(|sign| sign.1.contains(&program))?.0;
+    let serves = !matches!(engine, Engine::Vllm | Engine::Sglang)
+        || module.ends_with("server")
+        || command.get(1).is_some_and(|word| word == "serve");
+    serves.then_some(engine)
 }
 
 /// The engine that a container's image, variables or flags point to.
@@ -112,8 +117,16 @@ impl EngineArgs {
     pub fn of(pod: &Pod, inventory: &Inventory) -> Self {
         let none = Container::default();
         let container = pod.gpu_container(inventory).unwrap_or(&none);
-        let line = CommandLine::of(container, "NIM_PASSTHROUGH_ARGS");
-        let invoked = invoked(&line);
+        let mut line = CommandLine::of(container, "NIM_PASSTHROUGH_ARGS");
+        let mut servers =
+            (0..line.words.len()).filter_map(|at| Some((served_by(line.command_from(at))?, at)));
+        let invoked = servers.next();
+        let has_several = invoked.is_some_and(|(_, first)| {
+            let command = line.command_from(first);
+            servers.any(|(_, at)| at >= first + command.len() && line.command_from(at) != command)
+        });
+        let uses_ray = line.words.iter().any(|word| word == "ray" || word.ends_with("=ray"));
+        invoked.into_iter().for_each(|(_, at)| line.narrow_to(at));
         let engine = invoked.map_or_else(|| implied(container, &line), |(engine, _)| engine);
         // The first name is also that of the annotation, which wins.
         let setting = |names: &[&str]| {
@@ -164,15 +177,35 @@ impl EngineArgs {
             "nim-kvcache-percent",
         ];
         let is_wrapped = invoked.is_none() && !container.command.is_empty();
+        let is_declared = pod.metadata.labels.contains_key(MODEL_LABEL)
+            || pod.metadata.annotations.contains_key(&format!("{ANNOTATION}model"));
+        let is_benchmark = invoked.is_none() && line.words.iter().any(|word| word == "bench");
+        let doubt = if has_several {
+            Some("its script has several commands that start a server")
+        } else if is_benchmark || (!is_declared && (is_wrapped || engine == Engine::Unknown)) {
+            Some(
+                "it runs no engine that is known; if it serves the model, give it the label `model`",
+            )
+        } else {
+            None
+        };
+        let loaded = match line.setting("load-format") {
+            Setting::Given("bitsandbytes" | "gguf") => bits(&["load-format"]),
+            _ => line.setting("nim-model-profile").parse(bits_of_format),
+        };
         Self {
             engine,
+            doubt,
             is_opaque: is_wrapped
+                || (line.has_hidden_variables && matches!(engine, Engine::Tgi | Engine::Nim))
                 || ["config", "hf-overrides"].iter().any(|flag| line.has_flag(flag))
-                || line.may_hide_flags(invoked.map_or(0, |(_, at)| at)),
+                || line.may_hide_flags(),
             names: names
                 .map(|name| name[..name.floor_char_boundary(MAX_NAME)].to_owned())
                 .collect(),
-            weight_bits: bits(&["quantization", "q", "quantize"]).or_else(|| wide),
+            weight_bits: bits(&["quantization", "q", "quantize", "torchao-config"])
+                .or_else(|| loaded)
+                .or_else(|| wide),
             kv_bits: bits(&["kv-cache-dtype"]),
             tensor_parallel: match line.setting("sharded") {
                 Setting::Given("false") => Setting::Given(1),
@@ -188,10 +221,10 @@ impl EngineArgs {
             data_parallel: ranks(&["data-parallel-size", "dp"]),
             context_parallel: ranks(&["decode-context-parallel-size", "dcp"]),
             is_expert_parallel: line.has_flag("enable-expert-parallel") || line.has_flag("ep"),
-            is_multi_node: line.has_flag("nnodes")
-                || line.words.iter().any(|word| word == "ray" || word.ends_with("=ray")),
+            is_multi_node: line.has_flag("nnodes") || uses_ray,
             context: setting(&[
                 "max-model-len",
+                "max-model",
                 "max-total-tokens",
                 "context-length",
                 "nim-max-model-len",

@@ -21,6 +21,12 @@ pub struct GpuPod {
     pub namespace: String,
     pub membership: Option<Membership>,
     pub(super) job_uid: String,
+    /// See [`Pod::is_restart`].
+    pub(super) is_restart: bool,
+    /// Whether it runs until it is told to stop, and has not been.
+    pub(super) is_lasting: bool,
+    /// See [`Self::stranded`].
+    stranded_since: Option<DateTime<Utc>>,
     pub node: Option<String>,
     /// Until it is bound: see [`Pod::expected_node`].
     expected_node: Option<String>,
@@ -50,6 +56,16 @@ impl GpuPod {
     pub fn awaiting_node(&self) -> Option<&Pod> {
         let pod = self.recountable.as_deref()?;
         (self.node.is_none() && !pod.is_unschedulable() && self.deletion.is_none()).then_some(pod)
+    }
+
+    /// The pod, if it waits for the scheduler and is expected on no particular node.
+    pub(super) fn unplaced(&self) -> Option<&Arc<Pod>> {
+        self.recountable.as_ref().filter(|_| self.node.is_none() && self.expected_node.is_none())
+    }
+
+    /// If the scheduler cannot put it on the one node that we sent it to: since when, and the pod.
+    pub fn stranded(&self) -> Option<(DateTime<Utc>, &Pod)> {
+        self.stranded_since.zip(self.recountable.as_deref())
     }
 
     pub(super) fn occupant(&self, resource: &str) -> Occupant<'_> {
@@ -82,7 +98,12 @@ impl Inventory {
         }
         let (has_ended, finished_at) = (pod.has_ended(), pod.finished_at());
         let before = self.take_pod(&uid);
-        let Some(gpu_pod) = self.read_pod(now, pod) else { return };
+        if let Some(before) = before.as_ref().filter(|_| has_ended || pod.is_terminating()) {
+            self.note_departure(now, before);
+        }
+        let Some(mut gpu_pod) = self.read_pod(now, pod) else { return };
+        let earlier = before.as_ref().and_then(|before| before.stranded_since);
+        gpu_pod.stranded_since = gpu_pod.stranded_since.map(|since| earlier.unwrap_or(since));
         if before.as_ref().is_some_and(|before| gpu_pod.oom_kill > before.oom_kill) {
             *self.oom_kills.entry(gpu_pod.namespace.clone()).or_default() += 1;
         }
@@ -116,6 +137,9 @@ impl Inventory {
             namespace: meta.namespace.clone(),
             membership: pod.membership().filter(|_| !request.units.is_empty()),
             job_uid: pod.job_uid().to_owned(),
+            is_restart: pod.is_restart(),
+            is_lasting: !pod.runs_to_completion() && deletion.is_none(),
+            stranded_since: pod.is_stranded().then_some(now),
             expected_node: pod
                 .expected_node()
                 .filter(|_| node.is_none() && !request.units.is_empty()),

@@ -36,7 +36,9 @@ impl Inventory {
         self.arrivals += 1;
         let arrival = self.held.get(&meta.uid).map_or(self.arrivals, |before| before.arrival);
         let created = meta.creation_timestamp.as_ref().and_then(|time| time.parse().ok());
-        let judged = (&meta.namespace, pod.membership(), &pod.spec, EngineArgs::of(&pod, self));
+        // A bare pod may have a budget override of its own.
+        let origin = (pod.membership(), pod.lineage().unwrap_or(meta.uid.clone()), pod.parents());
+        let judged = (origin, &pod.spec, EngineArgs::of(&pod, self));
         let fingerprint = FixedState::default().hash_one(format!("{judged:?}"));
         let workload = pod
             .membership()

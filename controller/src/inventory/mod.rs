@@ -2,6 +2,7 @@
 
 pub mod allocatable;
 mod command;
+mod departures;
 mod dra;
 mod ended;
 pub mod engine;
@@ -26,6 +27,7 @@ use serde_json::Value;
 
 pub use self::allocatable::Allocatable;
 pub use self::command::Setting;
+use self::departures::Departures;
 use self::dra::{Claim, DeviceClass, ResourceSlice};
 use self::ended::EndedPods;
 pub use self::engine::EngineArgs;
@@ -56,6 +58,7 @@ pub struct Inventory {
     arrivals: u64,
     pub ended: EndedPods,
     pub workloads: Workloads,
+    departures: Departures,
     pub loads: Loads,
     /// The PriorityClass that the API server gives to pods that name none.
     pub default_priority_class: Option<String>,
@@ -150,6 +153,7 @@ impl Inventory {
             Kind::Pod => {
                 self.loads.remove(key);
                 if let Some(gpu_pod) = self.take_pod(key) {
+                    self.note_departure(now, &gpu_pod);
                     self.ended.insert(now, key, Some((now, &gpu_pod)));
                 } else if self.held.remove(key).is_some() {
                     self.ended.insert(now, key, None);
@@ -195,6 +199,7 @@ impl Inventory {
     pub fn expire(&mut self, now: DateTime<Utc>) {
         self.newly_stuck(now).into_iter().for_each(|pod| self.recount(now, pod));
         self.workloads.forget_idle(now);
+        self.forget_departures(now);
     }
 
     /// Whether the pod is counted here, or was until lately.

@@ -117,6 +117,12 @@ impl Inventory {
         requests.map(largest).sum()
     }
 
+    pub(super) fn may_be_gpu_claim(&self, pod: &Pod, claim: &ClaimReference) -> bool {
+        let mut request = GpuRequest::default();
+        self.add_claim(&mut request, pod, claim);
+        !request.units.is_empty() || request.is_incomplete()
+    }
+
     fn add_claim(&self, request: &mut GpuRequest, pod: &Pod, reference: &ClaimReference) {
         let key = |name: &str| format!("{}/{name}", pod.metadata.namespace);
         let find = |kind, name: &Option<String>| self.claims.get(&(kind, key(name.as_ref()?)));

@@ -15,10 +15,12 @@ const MAX_GPUS: f64 = 1e6;
 pub struct Usage {
     by_namespace: BTreeMap<String, i64>,
     by_priority: BTreeMap<i32, i64>,
+    /// By namespace: what is held by pods that will not end by themselves.
+    lasting: BTreeMap<String, i64>,
     /// The number of pods that are not terminating, by namespace and by the name they give their model.
     replicas: BTreeMap<(String, String), i64>,
-    /// For each named claim: its users, and the parts and priority that it was counted with.
-    claims: HashMap<String, (i64, i64, i32)>,
+    /// For each named claim: its users, and the parts, priority and `is_lasting` that it was counted with.
+    claims: HashMap<String, (i64, (i64, i32, bool))>,
 }
 
 fn adjust<K: Ord + Clone>(totals: &mut BTreeMap<K, i64>, key: K, change: i64) {
@@ -42,17 +44,22 @@ impl Usage {
             return;
         }
         let parts = |gpus: f64| (gpus.min(MAX_GPUS) * PARTS_PER_GPU).round() as i64;
-        let mut counted = vec![(parts(gpu_pod.own_gpus), gpu_pod.priority)];
+        let entry = |gpus: f64| (parts(gpus), gpu_pod.priority, gpu_pod.is_lasting);
+        let mut counted = vec![entry(gpu_pod.own_gpus)];
         for (name, gpus) in &gpu_pod.shared_claims {
-            let (users, parts, priority) =
-                self.claims.entry(name.clone()).or_insert((0, parts(*gpus), gpu_pod.priority));
+            let (users, first) = self.claims.entry(name.clone()).or_insert((0, entry(*gpus)));
             *users += sign;
-            counted.extend((*users == sign.max(0)).then_some((*parts, *priority)));
+            counted.extend((*users == sign.max(0)).then_some(*first));
             if *users == 0 {
                 self.claims.remove(name);
             }
         }
-        for (parts, priority) in counted {
+        for (parts, priority, is_lasting) in counted {
+            adjust(
+                &mut self.lasting,
+                gpu_pod.namespace.clone(),
+                sign * parts * i64::from(is_lasting),
+            );
             adjust(&mut self.by_namespace, gpu_pod.namespace.clone(), sign * parts);
             adjust(&mut self.by_priority, priority, sign * parts);
         }
@@ -67,6 +74,15 @@ impl Usage {
 
     pub fn in_namespace(&self, namespace: &str) -> f64 {
         self.by_namespace.get(namespace).map_or(0.0, |parts| *parts as f64 / PARTS_PER_GPU)
+    }
+
+    /// Held by pods that will not end by themselves, in one namespace or in all.
+    pub fn lasting(&self, namespace: Option<&str>) -> f64 {
+        let parts = match namespace {
+            Some(name) => self.lasting.get(name).copied().unwrap_or(0),
+            None => self.lasting.values().sum(),
+        };
+        parts as f64 / PARTS_PER_GPU
     }
 
     /// Held by pods of this priority or higher.

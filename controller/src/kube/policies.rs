@@ -24,7 +24,10 @@ fn assess(object: &Value) -> (Option<Policy>, Option<Value>) {
     let (old, generation) = (&object["status"], &object["metadata"]["generation"]);
     let (policy, last_good, reason, message) = match GpuPolicy::read_spec(&object["spec"]) {
         Ok(policy) => {
-            (Some(policy), object["spec"].to_string().into(), "Accepted", "in force".to_owned())
+            let warnings: String =
+                policy.warnings().iter().map(|warning| format!("; but {warning}")).collect();
+            let message = format!("in force{warnings}");
+            (Some(policy), object["spec"].to_string().into(), "Accepted", message)
         }
         Err(mistakes) => {
             let stored = old["lastGoodSpec"].as_str().and_then(|text| text.parse().ok());

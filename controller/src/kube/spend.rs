@@ -57,6 +57,7 @@ async fn update(cluster: &Cluster, is_restored: &mut bool) -> anyhow::Result<()>
             return None;
         } else if let Some(budget) = budgets.find(|budget| budget.price_per_gpu_hour.is_some()) {
             next.advance(context.now, context.inventory, budget);
+            next.forget_used_overrides(context.inventory);
             next.record_sizes(context.inventory, context.policies);
         }
         Some(next)

@@ -1,6 +1,7 @@
 //! What every rule and mutation is given.
 
 use std::cell::OnceCell;
+use std::collections::BTreeSet;
 
 use anteroom_config::policy::{Mode, Model, Policy};
 use foldhash::HashMap;
@@ -31,7 +32,8 @@ pub struct RuleInput<'a> {
     own_gpus: OnceCell<f64>,
     reservations: OnceCell<Vec<&'a Reservation>>,
     reservations_by_node: OnceCell<HashMap<&'a str, Vec<(&'a Reservation, &'a Place)>>>,
-    candidates: OnceCell<Vec<(&'a str, &'a Node)>>,
+    unplaced_sibling: OnceCell<Option<Constraints<'a>>>,
+    avoided: Option<&'a BTreeSet<String>>,
     /// The tenants with `reservedHeadroom`, and its bytes.
     pub reserved_headroom: Vec<(&'a str, f64)>,
 }
@@ -61,7 +63,8 @@ impl<'a> RuleInput<'a> {
             own_gpus: OnceCell::new(),
             reservations: OnceCell::new(),
             reservations_by_node: OnceCell::new(),
-            candidates: OnceCell::new(),
+            unplaced_sibling: OnceCell::new(),
+            avoided: context.inventory.avoided_by(pod),
             reserved_headroom: reserved_headroom.collect(),
         }
     }
@@ -79,19 +82,25 @@ impl<'a> RuleInput<'a> {
         self.wants_gpu() && !self.pod.is_pinned()
     }
 
-    /// The nodes that it could land on.
-    pub fn candidates(&self) -> &[(&'a str, &'a Node)] {
-        self.candidates
-            .get_or_init(|| self.context.inventory.candidates(self.pod, &self.request.units))
-    }
-
-    /// The candidates that pass `test`, found one by one. A search that ends early is much quicker
-    /// with this than with [`Self::candidates`].
+    /// The nodes that pass `test` and that it could land on, found one by one.
     pub fn candidates_with(
         &self,
         test: impl Fn(&Node) -> bool + Clone,
     ) -> impl Iterator<Item = (&'a str, &'a Node)> + Clone {
         self.context.inventory.nodes_within(self.pod, &self.constraints, &self.request.units, test)
+    }
+
+    /// The same, with those that are cordoned or not ready.
+    pub fn later_candidates_with(
+        &self,
+        test: impl Fn(&Node) -> bool + Clone,
+    ) -> impl Iterator<Item = (&'a str, &'a Node)> + Clone {
+        let suitable = self.context.inventory.nodes.iter().filter(move |(name, node)| {
+            test(node)
+                && node.offers(&self.request.units)
+                && self.constraints.allow_later(name, node)
+        });
+        suitable.map(|(name, node)| (name.as_str(), node))
     }
 
     fn own_gpus(&self) -> f64 {
@@ -160,11 +169,22 @@ impl<'a> RuleInput<'a> {
         let Some((own, workload)) = self.membership.as_ref().zip(self.workload()) else {
             return false;
         };
-        let reserved = self.reservations().filter(|other| other.workload.as_ref() == Some(own));
-        let size = &workload.size;
-        size.job_uid == self.pod.job_uid()
-            && self.context.inventory.nominal_gpus(&self.request) <= size.gpus_each
-            && workload.live_pods(&own.revision) as usize + reserved.count() < size.pods as usize
+        let reserved = self.reservations().filter_map(|other| other.workload.as_ref());
+        let reserved: Vec<_> = reserved.filter(|other| other.key == own.key).collect();
+        let gpus = self.context.inventory.nominal_gpus(&self.request);
+        (workload.size.job_uid == self.pod.job_uid() || self.pod.is_restart())
+            && workload.has_room_for(own, gpus, &reserved)
+    }
+
+    /// The constraints of a pod like it that is free to be scheduled and was given no node.
+    pub fn unplaced_sibling(&self) -> Option<&Constraints<'a>> {
+        let find = || self.workload()?.unplaced_pod(&self.membership.as_ref()?.revision);
+        self.unplaced_sibling.get_or_init(|| find().map(Constraints::of)).as_ref()
+    }
+
+    /// Whether a pod that it replaces was sent to this node and could not use it.
+    pub fn avoids(&self, node: &str) -> bool {
+        self.avoided.is_some_and(|nodes| nodes.contains(node))
     }
 
     /// Whether the node has free units, CPU and memory for it, after the pods on their way there.

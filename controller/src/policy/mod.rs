@@ -194,7 +194,7 @@ impl<'a> PolicyContext<'a> {
         self.inputs(pod).first().map(|input| input.reservation(Some(node)))
     }
 
-    /// A warning if `workload`, whose pod this is, could never start a rollout.
+    /// A warning if `workload`, whose pod this is, could never start a pod or a rollout.
     pub fn rollout_warning(&self, workload: &Value, pod: &Pod) -> Option<String> {
         self.inputs(pod).iter().find_map(|input| rules::rollout::warning(input, workload))
     }

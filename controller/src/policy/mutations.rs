@@ -35,7 +35,7 @@ fn edit_gpu_containers(input: &RuleInput, pod: &mut Value, edit: impl Fn(&mut Va
     let (spec, inventory) = (&input.pod.spec, input.context.inventory);
     for (list, all) in [("containers", &spec.containers), ("initContainers", &spec.init_containers)]
     {
-        for at in (0..all.len()).filter(|&at| all[at].uses_gpu(inventory)) {
+        for at in (0..all.len()).filter(|&at| all[at].uses_gpu(input.pod, inventory)) {
             pod.pointer_mut(&format!("/spec/{list}/{at}/resources")).into_iter().for_each(&edit);
         }
     }

@@ -41,6 +41,13 @@ fn unpack(object: Value, at: &str, objects: &mut Vec<(String, Value)>) -> anyhow
     }
 }
 
+fn has_gpu_field(value: &Value, inventory: &Inventory) -> bool {
+    let mut fields = value.as_object().into_iter().flatten();
+    let mut items = value.as_array().into_iter().flatten();
+    fields.any(|(name, field)| inventory.is_gpu_resource(name) || has_gpu_field(field, inventory))
+        || items.any(|item| has_gpu_field(item, inventory))
+}
+
 /// Takes each file's name and text. Nodes, DRA objects and PriorityClasses among them stand in for a cluster's.
 pub fn review(
     policies: &BTreeMap<String, Policy>,
@@ -72,7 +79,14 @@ pub fn review(
     let gaps = Gaps::of([Kind::Pod], true);
     let context = PolicyContext { gaps, ..PolicyContext::new(policies, &inventory, now) };
     let (mut report, mut judged, mut denied) = (String::new(), 0, 0);
+    for (name, policy) in policies {
+        policy
+            .warnings()
+            .iter()
+            .try_for_each(|one| writeln!(report, "warning: policy {name}: {one}"))?;
+    }
     for (at, object) in &objects {
+        let is_custom = object["apiVersion"].as_str().is_some_and(|group| group.contains('.'));
         let [kind, namespace, name] =
             [&object["kind"], &object["metadata"]["namespace"], &object["metadata"]["name"]]
                 .map(|field| field.as_str().unwrap_or_default());
@@ -81,6 +95,16 @@ pub fn review(
         } else {
             pods_of(object, namespace)
         };
+        if pods.is_empty()
+            && is_custom
+            && kind != "GpuPolicy"
+            && has_gpu_field(&object["spec"], &inventory)
+        {
+            writeln!(
+                report,
+                "{at}: {kind} {namespace}/{name}: not judged: it names GPUs, and has no pod template"
+            )?;
+        }
         let has_several = pods.len() > 1;
         for (path, before) in pods.into_iter().filter(|_| namespace != "kube-system") {
             let part = if has_several { format!(" ({path})") } else { String::new() };
@@ -89,9 +113,7 @@ pub fn review(
             let mut verdict = match context.mutate_and_validate(&mut pod, ReviewKind::Create) {
                 Ok(verdict) => verdict,
                 // Other projects' kinds may hold something that only looks like a pod.
-                Err(mistake)
-                    if object["apiVersion"].as_str().is_some_and(|group| group.contains('.')) =>
-                {
+                Err(mistake) if is_custom => {
                     writeln!(report, "{subject}: not judged: {mistake}")?;
                     continue;
                 }

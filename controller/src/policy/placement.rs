@@ -16,6 +16,8 @@ const PREFERRED_TERMS: [&str; 4] =
     ["spec", "affinity", "nodeAffinity", "preferredDuringSchedulingIgnoredDuringExecution"];
 /// The most that Kubernetes allows.
 const PREFERENCE: u32 = 100;
+/// The choice varies among this many nodes, so that pods admitted side by side get different ones.
+const CHOICES: usize = 8;
 
 /// One pod's enforced rules about nodes, as the inputs of the policies that have each.
 pub(super) struct NodeRules<'a> {
@@ -49,60 +51,57 @@ impl<'a> NodeRules<'a> {
     /// A node with space for the pod: an exclusive GPU before a shared one, and a node that the
     /// tenant has before a clean one.
     fn choose(&self, input: &'a RuleInput) -> Option<(&'a str, &'a Node)> {
-        let all = input.candidates();
-        // The search starts at a varying offset, so that pods admitted side by side get different
-        // nodes. A second call for the same pod starts at its first choice, and so repeats it.
-        let earlier = input.pod.metadata.annotations.get(EXPECTED_NODE);
-        let earlier = earlier.and_then(|chosen| all.iter().position(|(name, _)| name == chosen));
-        let offset =
-            (input.context.now.timestamp_subsec_micros() as usize).checked_rem(all.len())?;
-        let (before, after) = all.split_at(earlier.unwrap_or(offset));
-        let ranks = [(false, false), (false, true), (true, false), (true, true)];
-        let ranks = ranks.into_iter().filter(|&(is_shared, is_clean)| {
-            (!is_shared || !self.headroom.is_empty()) && (!is_clean || !self.isolation.is_empty())
-        });
-        let nodes =
-            ranks.flat_map(|rank| after.iter().chain(before).map(move |node| (rank, *node)));
         let is_clean = |name, node| {
             self.isolation.iter().any(|one| isolation::claimant(one, name, node).is_none())
         };
-        let mut found = nodes.filter(|&(rank, (name, node))| {
-            rank.0 == self.is_shared(node)
-                && rank.1 == is_clean(name, node)
-                && input.has_space(name, node)
-                && self.allow(name, node)
+        let ranks = [(false, false), (false, true), (true, false), (true, true)];
+        let mut ranks = ranks.into_iter().filter(|&(shared, clean)| {
+            (!shared || !self.headroom.is_empty()) && (!clean || !self.isolation.is_empty())
         });
-        found.next().map(|(_, node)| node)
+        ranks.find_map(|(shared, clean)| {
+            let nodes = input.candidates_with(|node| self.is_shared(node) == shared);
+            let suitable = nodes.filter(|&(name, node)| {
+                is_clean(name, node) == clean
+                    && !input.avoids(name)
+                    && self.allow(name, node)
+                    && input.has_space(name, node)
+            });
+            let first: Vec<_> = suitable.take(CHOICES).collect();
+            // A second call for the same pod repeats its first choice.
+            let earlier = input.pod.metadata.annotations.get(EXPECTED_NODE);
+            let earlier =
+                earlier.and_then(|chosen| first.iter().position(|(name, _)| name == chosen));
+            let varying =
+                (input.context.now.timestamp_subsec_micros() as usize).checked_rem(first.len());
+            Some(first[earlier.or(varying)?])
+        })
     }
 
     /// Keeps a pod that is not pinned off shared GPUs, and off other tenants' nodes that are not
     /// labelled so yet.
     fn exclude(&self, input: &RuleInput, pod: &mut Value) {
-        if !self.headroom.is_empty() {
-            let (shared, exclusive): (Vec<_>, Vec<(&str, &Node)>) =
-                input.candidates().iter().partition(|(_, node)| self.is_shared(node));
-            // With no exclusive node to go to, it is refused by the rule itself.
-            if exclusive.iter().any(|(name, node)| self.allow(name, node)) {
-                steer::exclude(
-                    pod,
-                    shared,
-                    exclusive.iter().map(|(_, node)| *node),
-                    SHARING_LABELS,
-                );
-            }
+        // A pod with nowhere else to go is left as it is, so that the rule itself says why.
+        let has_place = |may_share: bool| {
+            let mut nodes = input.candidates_with(|node| may_share || !self.is_shared(node));
+            nodes.any(|(name, node)| self.allow(name, node))
+        };
+        if !self.headroom.is_empty() && has_place(false) {
+            let shared = input.later_candidates_with(|node| self.is_shared(node)).collect();
+            let nodes = input.context.inventory.nodes.values();
+            let exclusive =
+                nodes.filter(|node| !self.is_shared(node) && node.offers(&input.request.units));
+            steer::exclude(pod, shared, exclusive, SHARING_LABELS);
         }
-        for input in &self.isolation {
+        for input in self.isolation.iter().filter(|_| has_place(true)) {
             let own = input.policy.tenant_of(input.namespace);
-            let (label, is_steered) =
-                (isolation::label_value(own), input.pod.metadata.labels.contains_key(TENANT_LABEL));
-            let unlabelled = input.candidates().iter().filter(|(_, node)| {
+            let label = isolation::label_value(own);
+            let is_steered = input.pod.metadata.labels.contains_key(TENANT_LABEL);
+            let unlabelled = input.candidates_with(|node| {
                 (!is_steered || node.labels.get(TENANT_LABEL).is_none_or(|value| *value == label))
                     && isolation::tenant_of_node(input.policy, node)
                         .is_some_and(|tenant| tenant != own)
             });
-            if input.candidates().iter().any(|(name, node)| self.allow(name, node)) {
-                steer::avoid(pod, unlabelled.map(|(name, _)| *name));
-            }
+            steer::avoid(pod, unlabelled.map(|(name, _)| name));
         }
     }
 }

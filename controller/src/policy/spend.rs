@@ -9,8 +9,9 @@ use anteroom_config::policy::{Budget, Policy};
 use chrono::{DateTime, Datelike, Months, NaiveTime, Utc};
 use serde::{Deserialize, Serialize};
 
-use crate::inventory::Inventory;
+use crate::inventory::pod::workload::workload_key;
 use crate::inventory::workloads::Size;
+use crate::inventory::{Inventory, Pod};
 
 /// The annotation that lifts the budget for a workload or a bare pod. Its value is the reason.
 pub const OVERRIDE: &str = "anteroom.dev/budget-override";
@@ -55,6 +56,12 @@ pub struct Spend {
     overrides: BTreeMap<String, Override>,
 }
 
+/// Where the override of this pod's workload is recorded. A bare pod has its own, by its UID.
+pub fn override_key(pod: &Pod) -> String {
+    let meta = &pod.metadata;
+    pod.membership().map_or_else(|| workload_key(&meta.namespace, "Pod", &meta.uid), |own| own.key)
+}
+
 pub fn month_of(time: DateTime<Utc>) -> String {
     time.format("%Y-%m").to_string()
 }
@@ -77,16 +84,14 @@ impl Spend {
         self.months.get(&month_of(now)).and_then(|all| all.get(namespace)).copied().unwrap_or(0.0)
     }
 
-    /// The override on a workload. A Job also has that of its CronJob, which names it `NAME-MINUTE`.
     pub fn override_of(&self, key: &str, now: DateTime<Utc>) -> Option<&Override> {
-        let of_cron_job = || {
-            let (name, _) =
-                key.rsplit_once('-').filter(|(_, minute)| minute.parse::<u64>().is_ok())?;
-            self.overrides
-                .get(&name.replacen("/Job/", "/CronJob/", 1))
-                .filter(|_| name.contains("/Job/"))
-        };
-        self.overrides.get(key).or_else(of_cron_job).filter(|found| found.month == month_of(now))
+        self.overrides.get(key).filter(|found| found.month == month_of(now))
+    }
+
+    /// The override on a pod's workload, on what made that workload, or on a bare pod.
+    pub fn override_for(&self, pod: &Pod, now: DateTime<Utc>) -> Option<&Override> {
+        let mut keys = [override_key(pod)].into_iter().chain(pod.parents());
+        keys.find_map(|key| self.override_of(&key, now))
     }
 
     /// Sets or ends a workload's override.
@@ -101,6 +106,13 @@ impl Spend {
             self.overrides.insert(key.to_owned(), new);
         }
         Ok(())
+    }
+
+    /// A bare pod needs its override only until it is released.
+    pub fn forget_used_overrides(&mut self, inventory: &Inventory) {
+        let is_used =
+            |key: &str| key.split_once("/Pod/").is_some_and(|(_, uid)| inventory.has_seen(uid));
+        self.overrides.retain(|key, _| !is_used(key));
     }
 
     pub fn record_sizes(&mut self, inventory: &Inventory, policies: &BTreeMap<String, Policy>) {

@@ -17,9 +17,9 @@ const POD_FIELDS: [&str; 6] = [
 /// The kind that will own the pods of a workload of this kind.
 fn owner_kind(kind: &str) -> &str {
     match kind {
-        "CronJob" | "JobSet" => "Job",
+        "CronJob" | "JobSet" | "TrainJob" => "Job",
         "LeaderWorkerSet" => "StatefulSet",
-        "InferenceService" => "Deployment",
+        "InferenceService" | "NIMService" => "Deployment",
         "RayJob" | "RayService" => "RayCluster",
         other => other,
     }
@@ -29,10 +29,22 @@ fn is_pod_spec(value: &Value) -> bool {
     value["containers"].as_array().is_some_and(|all| all.iter().any(Value::is_object))
 }
 
-/// Whether it asks for an extended resource as a container does, as KServe's `model` may.
-fn is_container(value: &Value) -> bool {
-    let lists = ["limits", "requests"].map(|list| value["resources"][list].as_object());
-    lists.into_iter().flatten().flat_map(Map::keys).any(|name| name.contains('/'))
+/// A container made of whatever asks for an extended resource as one does, such as KServe's
+/// `model` or a TrainJob's `trainer`. Fields of another shape than a container's are left out.
+fn as_container(value: &Value) -> Option<Value> {
+    let resources = value.get("resources").or(value.get("resourcesPerNode"))?;
+    let lists = ["limits", "requests"].map(|list| resources[list].as_object());
+    lists.into_iter().flatten().flat_map(Map::keys).find(|name| name.contains('/'))?;
+    let mut container = json!({"resources": resources});
+    let texts = ["name", "image"].into_iter().filter(|field| value[field].is_string());
+    let lists =
+        ["command", "args", "env", "envFrom"].into_iter().filter(|field| value[field].is_array());
+    texts.chain(lists).for_each(|field| container[field] = value[field].clone());
+    if let Some(repository) = value["image"]["repository"].as_str() {
+        let tag = value["image"]["tag"].as_str().unwrap_or("latest");
+        container["image"] = format!("{repository}:{tag}").into();
+    }
+    Some(container)
 }
 
 /// The labels and annotations of `levels`, of which later ones win.
@@ -57,9 +69,8 @@ fn search(
         let metadata =
             if is_template { parent["metadata"].clone() } else { metadata([own, parent, value]) };
         found.push((path.to_owned(), json!({"metadata": metadata, "spec": value})));
-    } else if is_container(value) {
-        let mut pod =
-            json!({"metadata": metadata([own, parent, value]), "spec": {"containers": [value]}});
+    } else if let Some(container) = as_container(value) {
+        let mut pod = json!({"metadata": metadata([own, parent, value]), "spec": {"containers": [container]}});
         for field in POD_FIELDS {
             value
                 .get(field)

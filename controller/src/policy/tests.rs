@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::spend::{Spend, month_of};
 use super::vram::VramEstimate;
-use super::{PolicyContext, ReviewKind, round_gpus};
+use super::{Gaps, PolicyContext, ReviewKind, round_gpus};
 use crate::inventory::{EngineArgs, GIB, Inventory, Kind, Pod};
 
 pub fn policy(spec: Value) -> Policy {
@@ -259,4 +259,34 @@ fn pods_that_belong_on_a_node_are_not_kept_off_it_and_audit_patches_nothing() {
         pinned[part][field] = value;
         assert!(!is_changed("Enforce", &pinned), "{field}");
     }
+}
+
+#[test]
+fn a_window_may_end_at_24_00() {
+    let window = json!({"start": "18:00", "end": "24:00", "timeZone": "UTC"});
+    let spec = json!({"batch": {"priorityClasses": ["low"], "blockedWindows": [window]}});
+    let low = pod("p", json!({"priorityClassName": "low", "containers": [gpus(1)]}));
+    let blocked = |now| !violated(spec.clone(), now, &mut low.clone()).is_empty();
+    assert_eq!(["2026-07-04T23:59:59Z", "2026-07-05T00:00:00Z"].map(blocked), [true, false]);
+}
+
+#[test]
+fn no_model_is_denied_on_an_outdated_view_of_the_nodes() {
+    let model = json!({"parameters": 70, "layers": 80, "kvHeads": 8, "headSize": 128});
+    let policies = BTreeMap::from([(
+        "p".to_owned(),
+        policy(json!({"vramFit": true, "models": {"m": model}})),
+    )]);
+    let (mut inventory, mut container) = (Inventory::default(), gpus(1));
+    let node = json!({"metadata": {"name": "a", "labels": {"nvidia.com/gpu.memory": "23034"}}, "status": {"allocatable": {"nvidia.com/gpu": 1}}});
+    inventory.apply(Utc::now(), Kind::Node, &node).unwrap();
+    container["command"] = json!(["vllm", "serve", "m"]);
+    let pod = Pod::read(&pod("p", json!({"containers": [container]}))).unwrap();
+    let judge = |gaps| {
+        let context =
+            PolicyContext { gaps, ..PolicyContext::new(&policies, &inventory, Utc::now()) };
+        let verdict = context.validate(&pod, ReviewKind::Create);
+        (verdict.violations.len(), verdict.unjudged.len())
+    };
+    assert_eq!([Gaps::default(), Gaps::of([Kind::Node], false)].map(judge), [(1, 0), (0, 1)]);
 }

@@ -22,8 +22,10 @@ const USUAL_CONTEXT: u32 = 8192;
 /// step; the larger applies from [`LARGE_DEVICE`] up, except on the A100.
 const STEP_TOKENS: [u32; 2] = [2048, 8192];
 const LARGE_DEVICE: f64 = 70.0 * GIB;
-/// Assumed where a precision is set but cannot be read.
+/// Assumed where a precision may be set but cannot be read.
 const FEWEST_BITS: u32 = 4;
+/// NIM picks a profile by itself, which may be in FP8.
+const NIM_BITS: u32 = 8;
 
 /// The GPU or MIG instance that a pod would get.
 #[derive(Clone, Copy, Debug)]
@@ -60,8 +62,20 @@ fn layer_bytes(cache: &KvCache, layers: Layers, tensor: u32, bits: u32) -> f64 {
         / 8.0
 }
 
-fn weight_bytes(shape: &Shape, engine: &EngineArgs) -> f64 {
-    let bits = f64::from(match engine.weight_bits {
+/// The lowest precision that the weights may be loaded in. A `--dtype` does not rule out a hidden
+/// quantisation.
+fn fewest_bits(engine: &EngineArgs) -> Setting<u32> {
+    match engine.weight_bits {
+        Setting::Given(..16) | Setting::Unreadable => engine.weight_bits,
+        _ if engine.is_opaque => Setting::Unreadable,
+        Setting::Unset if engine.engine == Engine::Unknown => Setting::Unreadable,
+        _ if engine.engine == Engine::Nim => Setting::Given(NIM_BITS),
+        stated => stated,
+    }
+}
+
+fn weight_bytes(shape: &Shape, bits: Setting<u32>) -> f64 {
+    let bits = f64::from(match bits {
         Setting::Unset => shape.weight_bits,
         Setting::Unreadable => FEWEST_BITS.min(shape.weight_bits),
         Setting::Given(bits) if shape.weight_bits < 16 => bits.min(shape.weight_bits),
@@ -107,7 +121,9 @@ impl VramEstimate {
         let is_hidden = |ranks: Setting<u32>| {
             ranks == Setting::Unreadable || (engine.is_opaque && ranks == Setting::Unset)
         };
-        if engine.engine == Engine::LlamaCpp || engine.offload == Setting::Unreadable {
+        if let Some(doubt) = engine.doubt {
+            return Err(doubt);
+        } else if engine.engine == Engine::LlamaCpp || engine.offload == Setting::Unreadable {
             return Err("it keeps an unknown part of its weights in host memory");
         } else if [engine.pipeline_parallel, data_parallel].contains(&Setting::Unreadable)
             || (engine.is_multi_node && is_hidden(engine.tensor_parallel))
@@ -122,7 +138,8 @@ impl VramEstimate {
         let tensor = engine.tensor_parallel.given().unwrap_or(if uses_one { 1 } else { all });
         let ranks = (tensor * pipeline).saturating_mul(data_parallel.given().unwrap_or(1));
         let offloaded = engine.offload.given().unwrap_or(0.0) * GIB;
-        let weights = (weight_bytes(shape, engine) / f64::from(ranks) - offloaded).max(0.0);
+        let [weights, usual_weights] = [fewest_bits(engine), engine.weight_bits]
+            .map(|bits| (weight_bytes(shape, bits) / f64::from(ranks) - offloaded).max(0.0));
 
         let [full, sliding] = shape.cache.map_or([(0, 0.0); 2], |cache| {
             let unstated = if is_hidden(engine.kv_bits) { cache.bits.min(8) } else { cache.bits };
@@ -151,11 +168,11 @@ impl VramEstimate {
             let stated = engine.context.given().filter(|&tokens| tokens > 0);
             let context = stated.or(shape.context_length).unwrap_or(USUAL_CONTEXT);
             let overhead = if tensor > 1 { USUAL_PARALLEL_OVERHEAD } else { USUAL_OVERHEAD };
-            (weights + kv(context, STEP_TOKENS[1], padded) + overhead)
+            (usual_weights + kv(context, STEP_TOKENS[1], padded) + overhead)
                 / engine.utilization.given().unwrap_or(USUAL_UTILIZATION)
         });
         let context = required_context(shape, engine);
-        let unread_bits = engine.weight_bits == Setting::Unreadable;
+        let unread_bits = fewest_bits(engine) == Setting::Unreadable;
         Ok(Self {
             weights,
             kv_per_token: kv(1, 1, padded),

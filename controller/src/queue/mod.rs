@@ -2,8 +2,10 @@
 //! the others why they wait. While nothing changes, it writes nothing.
 
 mod plan;
+mod stranded;
 #[cfg(test)]
 mod tests;
+mod turns;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -63,6 +65,10 @@ async fn patch_pod(
 }
 
 pub async fn run(cluster: Arc<Cluster>) {
+    tokio::join!(stranded::run(&cluster), release(cluster.clone()));
+}
+
+async fn release(cluster: Arc<Cluster>) {
     let (released, annotated, announced) = Default::default();
     let mut queue = Queue { cluster, released, annotated, announced };
     loop {

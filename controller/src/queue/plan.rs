@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use chrono::TimeDelta;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use serde_json::{Value, json};
 
+use super::turns::Turn;
 use crate::inventory::pod::HELD_REASON;
 use crate::inventory::{HeldPod, Kind};
 use crate::kube::reservations::Reservations;
@@ -15,7 +16,7 @@ use crate::policy::{Finding, PolicyContext, Reservation, ReviewKind, Verdict};
 /// The most pods that one pass releases. They share one write of the reservations.
 const MAX_RELEASES: usize = 16;
 /// Smaller pods of its own priority may pass a pod until it has waited this long.
-const PATIENCE: TimeDelta = TimeDelta::minutes(1);
+pub const PATIENCE: TimeDelta = TimeDelta::minutes(1);
 
 #[derive(Default)]
 pub struct Plan {
@@ -83,51 +84,86 @@ pub fn plan(
     is_judged: impl Fn(&str) -> bool,
     is_due: impl Fn(&HeldPod) -> bool,
 ) -> (Plan, Reservations) {
-    let (mut plan, mut new) = (Plan::default(), Reservations::new());
     if context.gaps.lacks(Kind::Pod) {
-        return (plan, new);
+        return Default::default();
     }
     let open = context
         .reservations
         .iter()
         .filter(|(uid, one)| one.expires > context.now && !context.inventory.has_seen(uid));
-    let mut reservations: Reservations =
-        open.map(|(uid, one)| (uid.clone(), one.clone())).collect();
-    let (mut line, mut blocked) = (FirstInLine::default(), HashMap::<u64, Arc<str>>::default());
-    for held in context.inventory.queue().into_iter().filter(|held| is_due(held)) {
+    let reservations = open.map(|(uid, one)| (uid.clone(), one.clone())).collect();
+    let mut pass = Pass { reservations, ..Pass::default() };
+    let mut queue = context.inventory.queue();
+    queue.retain(|held| is_due(held) && held.pod.foreign_gate().is_none());
+    for peers in queue.chunk_by(|a, b| a.pod.spec.priority == b.pod.spec.priority) {
+        let mut peers = peers.to_vec();
+        for turn in Turn::ALL {
+            let waiting: Vec<&HeldPod> = peers.iter().map(|held| held.as_ref()).collect();
+            let kept = turn.kept_room(&pass.context(context), &waiting);
+            pass.reservations.extend(kept.clone());
+            // Pods that are alike need not each be asked whether it is their turn.
+            let mut later = HashSet::default();
+            for held in std::mem::take(&mut peers) {
+                if later.contains(&held.fingerprint) || !turn.includes(&pass.context(context), held)
+                {
+                    later.insert(held.fingerprint);
+                    peers.push(held);
+                    continue;
+                }
+                pass.decide(context, held, is_judged(&held.pod.metadata.namespace));
+                if pass.plan.releases.len() == MAX_RELEASES {
+                    return (pass.plan, pass.new);
+                }
+            }
+            pass.reservations.retain(|uid, _| !kept.contains_key(uid));
+        }
+    }
+    (pass.plan, pass.new)
+}
+
+#[derive(Default)]
+struct Pass<'a> {
+    plan: Plan,
+    /// Those that are open, with `new`, and with the room that is kept in the current turn.
+    reservations: Reservations,
+    new: Reservations,
+    line: FirstInLine<'a>,
+    /// By fingerprint: why such a pod waits.
+    blocked: HashMap<u64, Arc<str>>,
+}
+
+impl<'a> Pass<'a> {
+    fn context<'c>(&'c self, context: PolicyContext<'c>) -> PolicyContext<'c> {
+        PolicyContext { reservations: &self.reservations, ..context }
+    }
+
+    /// Releases one pod, or notes why it waits.
+    fn decide(&mut self, context: PolicyContext, held: &'a Arc<HeldPod>, is_judged: bool) {
         let (pod, meta) = (&held.pod, &held.pod.metadata);
         // A pod has a reservation if an earlier release of it did not go through.
-        let is_reserved = reservations.contains_key(&meta.uid);
-        if pod.foreign_gate().is_some() {
-            continue;
-        } else if let Some(reason) = blocked.get(&held.fingerprint).filter(|_| !is_reserved) {
-            plan.waits.push((held.clone(), reason.clone()));
-            continue;
+        let is_reserved = self.reservations.contains_key(&meta.uid);
+        if let Some(reason) = self.blocked.get(&held.fingerprint).filter(|_| !is_reserved) {
+            return self.plan.waits.push((held.clone(), reason.clone()));
         }
         let mut changed = json!({"spec": {"affinity": pod.spec.affinity}});
-        if is_judged(&meta.namespace) {
-            let context = PolicyContext { reservations: &reservations, ..context };
+        if is_judged {
+            let context = self.context(context);
             let verdict = context.validate(pod, ReviewKind::Release);
-            let behind = || line.ahead_of(&context, held, &verdict).filter(|_| !is_reserved);
+            let behind = || self.line.ahead_of(&context, held, &verdict).filter(|_| !is_reserved);
             if let Some(reason) = context.reason_to_hold(&verdict).or_else(behind) {
-                line.note(held, &verdict);
-                let reason = blocked.entry(held.fingerprint).or_insert(reason.into());
-                plan.waits.push((held.clone(), reason.clone()));
-                continue;
+                self.line.note(held, &verdict);
+                let reason = self.blocked.entry(held.fingerprint).or_insert(reason.into());
+                return self.plan.waits.push((held.clone(), reason.clone()));
             }
             let placed =
                 context.place(pod, &mut changed).and_then(|node| context.reservation_on(pod, node));
             if let Some(own) = placed.or(verdict.reservation) {
                 let own = Reservation { expires: context.now + PATIENCE, ..own };
-                reservations.insert(meta.uid.clone(), own.clone());
-                new.insert(meta.uid.clone(), own);
+                self.reservations.insert(meta.uid.clone(), own.clone());
+                self.new.insert(meta.uid.clone(), own);
             }
         }
-        plan.releases
-            .push((held.clone(), release_patch(&changed, &meta.resource_version, Vec::new())));
-        if plan.releases.len() == MAX_RELEASES {
-            break;
-        }
+        let patch = release_patch(&changed, &meta.resource_version, Vec::new());
+        self.plan.releases.push((held.clone(), patch));
     }
-    (plan, new)
 }

@@ -62,7 +62,8 @@ impl Review {
             Operation::Update => self.object["metadata"]["deletionTimestamp"].is_null(),
             Operation::Delete | Operation::Connect => false,
         };
-        is_judged && !is_exempt && self.request.sub_resource.as_deref().is_none_or(str::is_empty)
+        let part = self.request.sub_resource.as_deref().unwrap_or_default();
+        is_judged && !is_exempt && matches!(part, "" | "ephemeralcontainers")
     }
 
     /// Null unless this is an update.

@@ -3,8 +3,8 @@
 - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices], verbs: [list, watch]}
 - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
 - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [list, watch]}
-# To release held pods, and to set deletion costs.
-- {apiGroups: [''], resources: [pods], verbs: [patch]}
+# To release held pods, to set deletion costs, and to have a pod replaced that cannot use the node that it was sent to.
+- {apiGroups: [''], resources: [pods], verbs: [patch, delete]}
 - {apiGroups: [anteroom.dev], resources: [gpupolicies, inferenceautoscalers], verbs: [list, watch]}
 - {apiGroups: [anteroom.dev], resources: [gpupolicies/status, inferenceautoscalers/status], verbs: [patch]}
 - {apiGroups: [''], resources: [events], verbs: [create]}

@@ -60,9 +60,9 @@ metadata:
 {{- end }}
 {{- $gpus := include "anteroom.objectAsksFor" (printf "^(%s)$" (join "|" $names)) }}
 {{- $others := printf "!(%s)" $gpus }}
-{{- $changed := `oldObject == null || !has(object.metadata.deletionTimestamp) && (request.kind.kind == 'Pod'
+{{- $changed := `oldObject == null || !has(object.metadata.deletionTimestamp) && ((request.kind.kind == 'Pod'
 ? object.metadata.?labels != oldObject.metadata.?labels || object.spec.?schedulingGates != oldObject.spec.?schedulingGates
-: object.spec != oldObject.spec || object.metadata.?annotations[?'anteroom.dev/budget-override'] != oldObject.metadata.?annotations[?'anteroom.dev/budget-override'])` }}
+: object.spec != oldObject.spec) || object.metadata.?annotations[?'anteroom.dev/budget-override'] != oldObject.metadata.?annotations[?'anteroom.dev/budget-override'])` }}
 {{- $newPods := `[{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}]` }}
 {{- $builtIn := list (list "" "pods") (list "apps" "deployments" "statefulsets" "daemonsets") (list "batch" "jobs" "cronjobs") }}
 {{- $builtInRules := list }}
@@ -89,6 +89,9 @@ webhooks:
 {{- /* A DeviceClass, or a policy outside this chart, can make any extended resource a GPU. */}}
 {{- include "anteroom.webhook" (list $ "/validate" "others" "Ignore" (dict "asks-for-no-gpus" $others "asks-for-devices" (include "anteroom.objectAsksFor" "/") "is-new-or-changed" $changed)) }}
     rules: {{ toJson $builtInRules }}
+{{- $debugging := "object.spec.?ephemeralContainers.orValue([]).exists(c, has(c.envFrom) || c.?env.orValue([]).exists(v, v.name == 'NVIDIA_VISIBLE_DEVICES'))" }}
+{{- include "anteroom.webhook" (list $ "/validate" "ephemeral" .Values.webhook.failurePolicy (dict "may-see-gpus" $debugging)) }}
+    rules: [{apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], operations: [UPDATE]}]
 {{- with .Values.webhook.workloads }}
 {{- include "anteroom.webhook" (list $ "/validate" "workloads" "Ignore" dict) }}
     rules:

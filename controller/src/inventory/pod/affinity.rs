@@ -111,6 +111,15 @@ impl<'a> Constraints<'a> {
         Self { pod, terms }
     }
 
+    /// Those of a pod that we tied to one node, without that tie.
+    pub fn before_pinning(pod: &'a Pod) -> Self {
+        let mut all = Self::of(pod);
+        for term in &mut all.terms {
+            term.match_fields.retain(|wanted| wanted.operator != "In");
+        }
+        all
+    }
+
     /// Whether the scheduler could put the pod on this node now.
     pub fn allow(&self, name: &str, node: &Node) -> bool {
         let is_open = !self.pod.spec.node_name.is_empty() || !node.is_cordoned;

@@ -71,6 +71,8 @@ pub struct Owner {
 pub struct Spec {
     pub containers: Vec<Container>,
     pub init_containers: Vec<Container>,
+    pub ephemeral_containers: Vec<Container>,
+    pub restart_policy: String,
     pub overhead: BTreeMap<String, Quantity>,
     pub node_name: String,
     pub node_selector: Labels,
@@ -188,6 +190,15 @@ impl Pod {
     pub fn expected_node(&self) -> Option<String> {
         let preferred = self.metadata.annotations.get(EXPECTED_NODE);
         self.only_node().or(preferred.filter(|_| !self.is_unschedulable()).cloned())
+    }
+
+    /// Whether we tied it to one node, and the scheduler cannot put it there.
+    pub fn is_stranded(&self) -> bool {
+        let chosen = self.metadata.annotations.get(EXPECTED_NODE);
+        self.spec.node_name.is_empty()
+            && self.is_unschedulable()
+            && chosen.is_some()
+            && chosen == self.only_node().as_ref()
     }
 
     /// Whether it must run on one particular node.

@@ -74,16 +74,19 @@ impl Container {
         names.filter(|name| name.contains('/') && self.requested(name) > 0.0)
     }
 
-    pub fn uses_gpu(&self, inventory: &Inventory) -> bool {
-        !self.resources.claims.is_empty()
-            || self.extended_resources().any(|name| inventory.is_gpu_resource(name))
+    /// Whether it asks for a GPU, or has a claim of `pod` that may be for one.
+    pub fn uses_gpu(&self, pod: &Pod, inventory: &Inventory) -> bool {
+        let is_used = |name: &str| self.resources.claims.iter().any(|own| own["name"] == name);
+        let mut claims = pod.spec.resource_claims.iter().filter(|claim| is_used(&claim.name));
+        self.extended_resources().any(|name| inventory.is_gpu_resource(name))
+            || claims.any(|claim| inventory.may_be_gpu_claim(pod, claim))
     }
 }
 
 impl Pod {
     /// The container that serves the model.
     pub fn gpu_container(&self, inventory: &Inventory) -> Option<&Container> {
-        self.containers().find(|container| container.uses_gpu(inventory))
+        self.containers().find(|container| container.uses_gpu(self, inventory))
     }
 
     /// The larger of what runs together, and of each init container with the sidecars started

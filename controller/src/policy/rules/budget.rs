@@ -20,11 +20,9 @@ pub(super) fn is_spent(input: &RuleInput) -> bool {
 /// The reason given by a member of `overrideGroups`, on the pod's workload or on a bare pod.
 fn override_reason<'a>(input: &'a RuleInput) -> Option<&'a String> {
     let context = &input.context;
-    let (reason, groups) = match &input.membership {
-        Some(own) => context
-            .spend
-            .override_of(&own.key, context.now)
-            .map(|one| (&one.reason, &one.groups[..]))?,
+    let (reason, groups) = match context.spend.override_for(input.pod, context.now) {
+        Some(recorded) => (&recorded.reason, &recorded.groups[..]),
+        None if input.membership.is_some() => return None,
         None => (input.pod.metadata.annotations.get(OVERRIDE)?, context.groups),
     };
     groups.iter().any(|group| input.policy.budget.override_groups.contains(group)).then_some(reason)

@@ -17,13 +17,21 @@ fn in_use(input: &RuleInput, priority: i32) -> f64 {
     input.context.inventory.usage.at_least_priority(priority) + reserved.sum::<f64>()
 }
 
-/// `lent` GPUs may be used beyond `limit`.
-fn over_limit(input: &RuleInput, used: f64, limit: f64, lent: f64, what: &str) -> Option<Outcome> {
+/// `limit` is that of a namespace, or with `None` the cluster's. `lent` GPUs may be used beyond it.
+fn over_limit(
+    input: &RuleInput,
+    namespace: Option<&str>,
+    used: f64,
+    limit: f64,
+    lent: f64,
+) -> Option<Outcome> {
     let (asked, left) = (input.added_gpus(), round_gpus((limit - used).max(0.0)));
     if asked == 0.0 || used + asked <= limit + lent + EPSILON {
         return None;
     }
     let shown = round_gpus(asked);
+    let what = namespace
+        .map_or("the cluster's cap".to_owned(), |name| format!("namespace `{name}`'s quota"));
     if asked > limit + EPSILON {
         return Some(Outcome::Violated(format!(
             "it asks for {shown} GPUs, which is more than all of {what} of {limit}"
@@ -38,13 +46,14 @@ fn over_limit(input: &RuleInput, used: f64, limit: f64, lent: f64, what: &str) -
         "it asks for {shown} GPUs, and {} of {what} of {limit} are taken; {advice}",
         round_gpus(used)
     );
-    // No wait helps a pod that its own workload leaves no room for.
+    // No wait helps a pod that its own workload, or the services that run, leave no room for.
     let siblings = input
         .reservations()
         .filter(|other| other.workload.is_some() && other.workload == input.membership);
     let own = input.workload().map_or(0.0, Workload::gpus)
         + siblings.map(|other| other.gpus).sum::<f64>();
-    let keeps_room = own + asked <= limit + lent + EPSILON;
+    let lasting = input.context.inventory.usage.lasting(namespace);
+    let keeps_room = own.max(lasting) + asked <= limit + lent + EPSILON;
     Some(Outcome::Full(
         message,
         Wait { awaited: format!("room in {what} of {limit} GPUs"), keeps_room },
@@ -57,8 +66,7 @@ pub fn namespace_quota(input: &RuleInput) -> Option<Outcome> {
         let others = input.reservations().filter(|other| other.namespace == input.namespace);
         let reserved: f64 = others.map(|other| other.gpus).sum();
         let used = input.context.inventory.usage.in_namespace(input.namespace) + reserved;
-        let what = format!("namespace `{}`'s quota", input.namespace);
-        over_limit(input, used, quota, rollout::lent_gpus(input), &what)
+        over_limit(input, Some(input.namespace), used, quota, rollout::lent_gpus(input))
     })
 }
 
@@ -74,8 +82,9 @@ fn growth_by_preempting(input: &RuleInput) -> Option<f64> {
         let lower = node.pods.iter().filter(|other| other.priority < spec.priority);
         lower.filter_map(|other| other.units.get(resource)).sum::<f64>()
     };
-    let nodes =
-        input.candidates().iter().map(|(_, node)| (node.free_units(resource), preemptible(node)));
+    let nodes = input
+        .candidates_with(|_| true)
+        .map(|(_, node)| (node.free_units(resource), preemptible(node)));
     let most_free = nodes
         .filter(|(free, lower)| free + lower >= *asked)
         .map(|(free, _)| free)
@@ -91,7 +100,7 @@ pub fn cluster_cap(input: &RuleInput) -> Option<Outcome> {
             in_use(input, input.pod.spec.priority) + input.added_gpus() <= cap + EPSILON
                 && growth_by_preempting(input).is_some_and(|growth| used + growth <= cap + EPSILON)
         };
-        over_limit(input, used, cap, 0.0, "the cluster's cap").filter(|_| !takes_others_place())
+        over_limit(input, None, used, cap, 0.0).filter(|_| !takes_others_place())
     })
 }
 

@@ -7,7 +7,7 @@ use crate::inventory::allocatable::Sharing;
 use crate::inventory::engine::Engine;
 use crate::inventory::pod::affinity::Constraints;
 use crate::inventory::pod::resources::{MIG_PREFIX, NVIDIA_GPU};
-use crate::inventory::{GIB, Node};
+use crate::inventory::{GIB, Kind, Node};
 use crate::policy::RuleInput;
 use crate::policy::vram::{DeviceMemory, VramEstimate};
 
@@ -42,12 +42,9 @@ pub fn may_fit(input: &RuleInput, node: &Node) -> bool {
 /// replaces ran on.
 pub fn has_other_places(input: &RuleInput) -> bool {
     let (constraints, nodes) = (Constraints::of(input.pod), &input.context.inventory.nodes);
-    let will_do = |(name, node): (&String, &Node)| {
-        node.offers(&input.request.units)
-            && constraints.allow_later(name, node)
-            && may_fit(input, node)
-    };
-    input.is_replacement() || nodes.iter().any(will_do) || constraints.name_an_empty_pool(nodes)
+    input.is_replacement()
+        || input.later_candidates_with(|node| may_fit(input, node)).next().is_some()
+        || constraints.name_an_empty_pool(nodes)
 }
 
 fn too_large(input: &RuleInput, estimate: VramEstimate, largest: DeviceMemory) -> Outcome {
@@ -73,6 +70,9 @@ pub fn vram_fit(input: &RuleInput) -> Option<Outcome> {
     };
     if let Some(cap) = device(input, None).filter(|cap| !estimate.may_fit(*cap)) {
         return Some(too_large(input, estimate, cap));
+    }
+    if input.context.gaps.lacks(Kind::Node) {
+        return unknown("it needs a current view of the cluster's Nodes");
     }
     let is_unlabelled =
         |node: &Node| node.summary.has_unknown_memory && device(input, Some(node)).is_none();

@@ -4,11 +4,13 @@ use anteroom_config::policy::Model;
 
 use super::{Outcome, fit, given};
 use crate::inventory::engine::memory_use;
-use crate::inventory::node::{Device, Occupant};
+use crate::inventory::node::{DRA, Device, Occupant};
 use crate::inventory::{Allocatable, GIB, Kind, Node};
 use crate::policy::{RuleInput, Wait};
 
 pub const NAME: &str = "sharedHeadroom";
+/// Bounds the pods that are tried on one device.
+const MAX_SHARES: f64 = 256.0;
 
 enum Crowding<'a> {
     Instances(u32),
@@ -37,17 +39,78 @@ pub fn shared_resource<'a>(
     })
 }
 
-/// Whether the rule is on and the pod could land on a time-sliced GPU.
-pub fn applies(input: &RuleInput) -> bool {
-    is_on(input)
-        && input.candidates_with(|node| shared_resource(input, node).is_some()).next().is_some()
+/// Whether the pod waits for a pool that has no node yet, and so may turn out to be time-sliced.
+fn awaits_new_pool(input: &RuleInput) -> bool {
+    let units = &input.request.units;
+    units.values().sum::<f64>() == 1.0
+        && !units.contains_key(DRA)
+        && input.is_steerable()
+        && input.later_candidates_with(|node| fit::may_fit(input, node)).next().is_none()
 }
 
-/// A pod is sent to one particular shared node, so that node must also have space for it.
+fn has_shared_node(input: &RuleInput) -> bool {
+    input.later_candidates_with(|node| shared_resource(input, node).is_some()).next().is_some()
+}
+
+/// Whether the rule is on and the pod could land on a time-sliced GPU, now or later.
+pub fn applies(input: &RuleInput) -> bool {
+    is_on(input) && (has_shared_node(input) || awaits_new_pool(input))
+}
+
+/// A pod is sent to one particular shared node, so that node must also have space for it, and no
+/// sibling may be about to land there uncounted.
 pub fn qualifies(input: &RuleInput, name: &str, node: &Node) -> bool {
+    let can_be_sent = || {
+        !input.avoids(name)
+            && input.has_space(name, node)
+            && input.unplaced_sibling().is_none_or(|sibling| !sibling.allow(name, node))
+    };
     shared_resource(input, node).is_none()
-        || ((input.pod.is_pinned() || input.has_space(name, node))
-            && crowding(input, name, node).is_none())
+        || ((input.pod.is_pinned() || can_be_sent()) && crowding(input, name, node).is_none())
+}
+
+/// With no node open to it, a pod cannot be given one, and would later land anywhere. For a pool
+/// at zero one pod of a workload goes ahead, so that a node autoscaler sees it.
+fn without_open_node(input: &RuleInput) -> Option<Outcome> {
+    let is_second = || {
+        let mut reserved = input.reservations().filter(|other| other.workload.is_some());
+        input.unplaced_sibling().is_some()
+            || reserved.any(|other| other.workload == input.membership)
+    };
+    let (why, awaited) = match awaits_new_pool(input) {
+        true if is_second() => (
+            "no node shows yet whether its GPUs are shared, and another pod of its workload waits for the first",
+            "the first node of its pool",
+        ),
+        false if has_shared_node(input) => (
+            "every node with a shared GPU for it is cordoned or not ready",
+            "a node with a shared GPU to be ready and uncordoned",
+        ),
+        _ => return None,
+    };
+    Some(Outcome::Full(why.to_owned(), Wait::until(awaited)))
+}
+
+/// How many pods like it the GPUs that it could have would take if they were empty. `None` unless
+/// the rule is on and all of them are shared.
+pub fn capacity(input: &RuleInput) -> Option<usize> {
+    let pod = Occupant {
+        namespace: input.namespace,
+        models: &input.engine.names,
+        utilization: input.engine.share_of_device(),
+        units: 1.0,
+    };
+    let on_node = |(_, node)| {
+        let (resource, gpu) = shared_resource(input, node)?;
+        let (mut device, shares) = (Device::default(), gpu.per_device.min(MAX_SHARES) as usize);
+        while device.pods.len() < shares && on_device(input, &device, gpu).is_none() {
+            device.used += gpu.memory.map_or(0.0, |all| memory_use(pod.utilization, all));
+            device.pods.push(pod);
+        }
+        Some(device.pods.len().saturating_mul(node.devices(resource, []).len()))
+    };
+    let nodes = input.later_candidates_with(|node| fit::may_fit(input, node));
+    (is_on(input) && nodes.clone().next().is_some()).then(|| nodes.map(on_node).sum())?
 }
 
 /// The limit that the pod would violate on this node's shared devices, with that device's used and
@@ -115,9 +178,9 @@ pub fn judge(input: &RuleInput) -> Option<Outcome> {
     }
     given(input, &[Kind::Pod, Kind::Node], || {
         let nodes = input.candidates_with(|node| fit::may_fit(input, node));
-        if nodes.clone().next().is_none()
-            || nodes.clone().any(|(name, node)| qualifies(input, name, node))
-        {
+        if nodes.clone().next().is_none() {
+            return without_open_node(input);
+        } else if nodes.clone().any(|(name, node)| qualifies(input, name, node)) {
             return None;
         }
         let crowded =

@@ -61,9 +61,17 @@ pub fn judge(input: &RuleInput, kind: ReviewKind) -> Vec<(&'static str, Outcome)
         ReviewKind::Release => (false, true),
         ReviewKind::Update(_) => (false, false),
     };
-    if is_new {
-        run(&mut outcomes, &[("visibleDevices", visible_devices::judge)]);
-    }
+    let visible = match kind {
+        // Ephemeral containers are only ever appended.
+        ReviewKind::Update(old) => {
+            let all = input.pod.spec.ephemeral_containers.iter();
+            visible_devices::judge(input, all.skip(old.spec.ephemeral_containers.len()))
+        }
+        // A claim that was missing at first may have turned out to be for no GPU.
+        ReviewKind::Release if request.classes.is_empty() => None,
+        _ => visible_devices::judge(input, input.pod.containers()),
+    };
+    outcomes.extend(visible.map(|outcome| ("visibleDevices", outcome)));
     if is_pod {
         outcomes.extend(missing_claims(input));
     }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anteroom_config::policy::Mode;
 use serde_json::Value;
 
-use super::{EPSILON, counting};
-use crate::inventory::workloads::Workload;
+use super::{EPSILON, Outcome, counting, headroom};
+use crate::inventory::workloads::{Workload, rolling_pods};
 use crate::policy::{RuleInput, round_gpus};
 
 /// The part of `rolloutGpus` that the namespace may use with this pod. No more is lent than the
@@ -32,21 +32,24 @@ pub fn lent_gpus(input: &RuleInput) -> f64 {
     counted.map(|(key, workload)| overlap(key, workload)).sum::<f64>().min(most)
 }
 
-/// A count or a percentage of `replicas`, before rounding. Both of a rollout's default to 25%.
-fn scaled(amount: &Value, replicas: f64) -> f64 {
-    let percent = amount.as_str().and_then(|text| text.strip_suffix('%')?.parse().ok());
-    amount.as_f64().unwrap_or(percent.unwrap_or(25.0) * replicas / 100.0)
-}
-
-/// A warning if this Deployment, at its full size, may stop no old pod and has no room for a new one.
+/// A warning if no pod of this workload can start, or if it is a Deployment that at its full size
+/// may stop no old pod and has no room for a new one.
 pub fn warning(input: &RuleInput, deployment: &Value) -> Option<String> {
     let (spec, policy, namespace) = (&deployment["spec"], input.policy, input.namespace);
-    let (replicas, update) =
-        (spec["replicas"].as_f64().unwrap_or(1.0), &spec["strategy"]["rollingUpdate"]);
+    let is_told = |rule: &str| policy.mode_for(namespace, rule) > Mode::Audit;
+    let shared = headroom::capacity(input).filter(|_| is_told(headroom::NAME));
+    if shared == Some(0) {
+        return Some(format!(
+            "{} leaves no room for its pod even on an empty shared GPU; lower its --gpu-memory-utilization from {}, or ask for a GPU of its own",
+            headroom::NAME,
+            input.engine.share_of_device(),
+        ));
+    }
+    let replicas = spec["replicas"].as_f64().unwrap_or(1.0);
     let needs_surge = deployment["kind"] == "Deployment"
         && spec["strategy"]["type"] != "Recreate"
-        && scaled(&update["maxUnavailable"], replicas) < 1.0
-        && scaled(&update["maxSurge"], replicas) > 0.0;
+        && rolling_pods(deployment, "maxUnavailable") < 1.0
+        && rolling_pods(deployment, "maxSurge") > 0.0;
     if !needs_surge || replicas < 1.0 || !input.wants_gpu() {
         return None;
     }
@@ -54,7 +57,7 @@ pub fn warning(input: &RuleInput, deployment: &Value) -> Option<String> {
         (policy.namespace(namespace), &input.context.inventory.usage, input.gpus());
     let lent = own.rollout_gpus.unwrap_or(0.0).min(each);
     let growth = (replicas + 1.0) * each - input.workload().map_or(0.0, Workload::gpus);
-    let running = input.workload().map_or(0, |workload| workload.live_pods(&None));
+    let running = input.workload().map_or(0, Workload::live_pods);
     let pods = f64::from(counting::replicas_in_use(input).saturating_sub(running)) + replicas + 1.0;
     let replica_limit = counting::replica_limit(input).filter(|_| !input.engine.names.is_empty());
     let lend = format!("lend room with `namespaces.{namespace}.rolloutGpus: {}`", round_gpus(each));
@@ -78,10 +81,18 @@ pub fn warning(input: &RuleInput, deployment: &Value) -> Option<String> {
             "raise the cap",
         ),
     ];
-    limits.into_iter().find_map(|(rule, limit, needed, remedy)| {
-        let limit = limit.filter(|limit| needed > limit + EPSILON && policy.mode_for(namespace, rule) > Mode::Audit)?;
-        Some(format!(
-            "a rollout of this Deployment can never start: it may stop no old pod first, and {rule} ({limit}) leaves no room for a new one; set `maxUnavailable: 1` or the strategy `Recreate`, or {remedy}"
-        ))
-    })
+    let by_count = limits.into_iter().find_map(|(rule, limit, needed, remedy)| {
+        let limit = limit.filter(|limit| needed > limit + EPSILON && is_told(rule))?;
+        Some((format!("{rule} ({limit})"), remedy))
+    });
+    let is_crowded = |most: &usize| {
+        *most as f64 <= replicas
+            || (f64::from(running) >= replicas
+                && matches!(headroom::judge(input), Some(Outcome::Full(..))))
+    };
+    let by_memory = || shared.filter(is_crowded).map(|_| (headroom::NAME.to_owned(), "add a GPU"));
+    let (limit, remedy) = by_count.or_else(by_memory)?;
+    Some(format!(
+        "a rollout of this Deployment can never start: it may stop no old pod first, and {limit} leaves no room for a new one; set `maxUnavailable: 1` or the strategy `Recreate`, or {remedy}"
+    ))
 }

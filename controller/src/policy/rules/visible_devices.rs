@@ -33,15 +33,26 @@ fn is_node_agent(pod: &Pod, container: &Container) -> bool {
 }
 
 /// It is on wherever a rule limits or counts GPUs.
-pub fn judge(input: &RuleInput) -> Option<Outcome> {
+pub fn judge<'a>(
+    input: &RuleInput,
+    containers: impl Iterator<Item = &'a Container>,
+) -> Option<Outcome> {
     if sizing_rules(input).next().is_none() && counting::replica_limit(input).is_none() {
         return None;
     }
-    let is_judged =
-        |one: &&Container| !one.uses_gpu(input.context.inventory) && !is_node_agent(input.pod, one);
-    let outcomes = input.pod.containers().filter(is_judged).filter_map(|container| {
-        let variable = container.env.iter().rfind(|variable| variable.name == VARIABLE)?;
+    let is_judged = |one: &&Container| {
+        !one.uses_gpu(input.pod, input.context.inventory) && !is_node_agent(input.pod, one)
+    };
+    let outcomes = containers.filter(is_judged).filter_map(|container| {
         let name = &container.name;
+        let Some(variable) = container.env.iter().rfind(|variable| variable.name == VARIABLE) else {
+            let mut prefixes = container.env_from.iter().map(|source| source["prefix"].as_str());
+            return prefixes.any(|prefix| VARIABLE.starts_with(prefix.unwrap_or_default())).then(|| {
+                Outcome::Unknown(format!(
+                    "container `{name}` asks for no GPU, and its `envFrom` may set {VARIABLE}; set that to `void`"
+                ))
+            });
+        };
         match variable.value.as_str() {
             _ if variable.value_from.is_some() => Some(Outcome::Unknown(format!(
                 "container `{name}` asks for no GPU, and its {VARIABLE} is not in its spec"
