@@ -29,6 +29,8 @@ const TENANTS: [(&str, &str, f64, std::ops::Range<f64>); 4] = [
 ];
 /// Batch replies are longer than the others by this many tokens.
 const BATCH_EXTRA: u32 = 300;
+/// The rows of the job that `backfill` gives to the Batch API.
+const JOB_ROWS: usize = 20;
 
 /// Run a gateway, simulated engines and mixed traffic on loopback
 #[derive(clap::Args)]
@@ -110,6 +112,8 @@ async fn play(addresses: Addresses, keys: Vec<String>, profile: Profile) -> anyh
          curl -N {url}/v1/chat/completions -H 'Authorization: Bearer {key}' \\\n  \
          -d '{{\"model\": \"{MODEL}\", \"stream\": true, \"messages\": [{{\"role\": \"user\", \"content\": \"Hello\"}}]}}'\n"
     ))?;
+    let backfill = TENANTS.iter().zip(&keys).find(|(role, _)| role.1 == "batch");
+    tokio::spawn(submit_job(url.clone(), backfill.map_or(key, |(_, key)| key).clone()));
     let target = Arc::new(Target {
         http: http_load::http_client()?,
         model: MODEL.to_owned(),
@@ -151,6 +155,29 @@ async fn play(addresses: Addresses, keys: Vec<String>, profile: Profile) -> anyh
         });
         tokio::time::sleep(Duration::from_secs_f64(ROUND)).await;
     }
+    Ok(())
+}
+
+/// Uploads a small file and makes a batch of it, so that the dashboard has one to show.
+async fn submit_job(url: String, key: String) -> anyhow::Result<()> {
+    let (http, endpoint) = (http_load::http_client()?, "/v1/chat/completions");
+    let rows = Vec::from_iter((0..JOB_ROWS).map(|row| {
+        let messages = json!([{"role": "user", "content": format!("Summarise report {row}.")}]);
+        let body = json!({"model": MODEL, "messages": messages, "max_tokens": 40});
+        json!({"custom_id": row.to_string(), "method": "POST", "url": endpoint, "body": body})
+            .to_string()
+    }));
+    let part = "--cut\r\ncontent-disposition: form-data; name=";
+    let form = format!(
+        "{part}\"purpose\"\r\n\r\nbatch\r\n{part}\"file\"; filename=\"demo.jsonl\"\r\n\r\n{}\r\n--cut--\r\n",
+        rows.join("\n")
+    );
+    let post = |path: &str| http.post(format!("{url}{path}")).bearer_auth(&key);
+    let upload = post("/v1/files").header("content-type", "multipart/form-data; boundary=cut");
+    let file: serde_json::Value = upload.body(form).send().await?.json().await?;
+    let batch =
+        json!({"input_file_id": file["id"], "endpoint": endpoint, "completion_window": "24h"});
+    post("/v1/batches").json(&batch).send().await?.error_for_status()?;
     Ok(())
 }
 

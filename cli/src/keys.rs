@@ -1,4 +1,4 @@
-use anteroom_config::{Amount, Span};
+use anteroom_config::Amount;
 use anyhow::Context;
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -100,7 +100,7 @@ fn cost_budget(text: &str) -> Result<Value, String> {
 }
 
 impl New {
-    fn to_json(&self) -> anyhow::Result<Value> {
+    fn to_json(&self) -> Value {
         let mut limits = json!({
             "requests_per_minute": self.requests_per_minute, "burst_requests": self.burst_requests,
             "tokens_per_minute": self.tokens_per_minute, "burst_tokens": self.burst_tokens,
@@ -109,14 +109,13 @@ impl New {
         limits.as_object_mut().into_iter().for_each(|it| it.retain(|_, value| !value.is_null()));
         let (at, after) = match &self.expires {
             Some(time) if time.contains('-') => (Some(time), None),
-            span => (None, span.as_deref().map(str::parse::<Span>)),
+            span => (None, span.as_ref()),
         };
-        let after = after.transpose().map_err(anyhow::Error::msg).context("--expires")?;
         let budgets = [&*self.budget_tokens, &*self.budget_cost].concat();
-        Ok(json!({
+        json!({
             "tenant": self.key.tenant, "name": self.key.name, "class": self.class, "models": self.models,
             "pool": self.pool, "limits": limits, "budgets": budgets, "expires_at": at, "expires_in": after,
-        }))
+        })
     }
 }
 
@@ -130,7 +129,7 @@ fn table(keys: &Value) -> String {
 
 pub fn run(Args { action, json, admin }: &Args) -> anyhow::Result<()> {
     let text = match action {
-        Action::Create(new) => admin.call((Method::POST, &["keys"]), &[], Some(new.to_json()?)),
+        Action::Create(new) => admin.call((Method::POST, &["keys"]), &[], Some(new.to_json())),
         Action::List { tenant } => {
             admin.call((Method::GET, &["keys"]), &[("tenant", tenant)], None)
         }

@@ -32,9 +32,21 @@ pub struct Jwt {
     /// Budgets for each subject; its tenant's apply too.
     #[serde(default)]
     pub budgets: Vec<Budget>,
-    /// The most subjects that a gateway tells apart at one time. Further ones share the name `(other)`.
+    /// The most subjects of one tenant that a gateway tracks at one time. Further ones share the name `(other)`.
     #[serde(default = "default_max_subjects")]
     pub max_subjects: u32,
+}
+
+impl Jwt {
+    /// The name that subjects share beyond `max_subjects`.
+    pub const OTHER: &str = "(other)";
+    /// Goes before a subject whose name is a key's.
+    pub const PREFIX: &str = "jwt:";
+
+    /// Whether no key may have this name.
+    pub fn reserves(name: &str) -> bool {
+        name == Self::OTHER || name.starts_with(Self::PREFIX)
+    }
 }
 
 fn default_subject_claim() -> String {

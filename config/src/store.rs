@@ -19,7 +19,7 @@ pub struct Store {
     /// The most that one tenant's files may hold.
     #[serde(default = "default_max_bytes_per_tenant")]
     pub max_bytes_per_tenant: ByteSize,
-    /// The most batch rows that one gateway has under way. A row counts once for each 16 KiB. Needs a restart.
+    /// The most batch rows that one gateway has under way; one of several tenants may have half. A row counts once for each 16 KiB. Needs a restart.
     #[serde(default = "default_max_running_rows")]
     pub max_running_rows: NonZeroU16,
 }

@@ -29,6 +29,7 @@ CREATE TABLE usage (
     cost_trillionths BIGINT NOT NULL,
     PRIMARY KEY (span, start, tenant, key_name, model)
 );
+CREATE INDEX usage_by_tenant ON usage (tenant, span, start);
 
 -- What budgets are checked against: days and months over all models. An empty key_name is the whole tenant.
 CREATE TABLE totals (

@@ -10,6 +10,8 @@ use crate::{File, Page, Result, Store, Tally, Time, new_id};
 
 /// The most unfinished batches of one tenant.
 pub const MAX_OPEN_BATCHES: i64 = 1000;
+/// How long after a batch is cancelled its running rows may take to finish, in seconds.
+const CANCEL_TIME: Time = 600;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -72,6 +74,11 @@ impl Batch {
     /// Whether no more of its rows may start.
     pub fn is_stopped(&self, now: Time) -> bool {
         !matches!(self.status, Status::Validating | Status::InProgress) || now >= self.expires_at
+    }
+
+    /// Whether it has been cancelled, and the rows that had started may still finish.
+    pub fn is_finishing(&self, now: Time) -> bool {
+        self.cancelling_at.is_some_and(|at| now < self.expires_at.min(at + CANCEL_TIME))
     }
 }
 

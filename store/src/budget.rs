@@ -7,7 +7,7 @@ use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
 use crate::usage::Exact;
-use crate::{Ledger, Span, Spent, Time, rfc3339};
+use crate::{Ledger, Span, Spent, Tally, Time, rfc3339};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
@@ -18,6 +18,13 @@ pub enum Unit {
 impl Unit {
     pub fn name(self) -> &'static str {
         ["tokens", "cost"][self as usize]
+    }
+
+    fn of(self, tally: &Tally) -> u128 {
+        match self {
+            Self::Tokens => tally.tokens().into(),
+            Self::Cost => tally.cost.0,
+        }
     }
 
     fn text(self, number: u128) -> String {
@@ -46,6 +53,11 @@ impl Standing<'_> {
         self.used >= self.limit
     }
 
+    /// Whether it would be used up if each of so many gateways added `more`.
+    pub fn is_exhausted_after(&self, more: &Tally, gateways: u64) -> bool {
+        self.unit.of(more).saturating_mul(gateways.into()) >= self.limit.saturating_sub(self.used)
+    }
+
     pub fn fraction_used(&self) -> f64 {
         if self.limit == 0 { 1.0 } else { self.used as f64 / self.limit as f64 }
     }
@@ -63,16 +75,16 @@ impl Ledger {
             if budgets.is_empty() { Spent::default() } else { self.spent(now, tenant, key) };
         budgets.iter().flat_map(move |&Budget { period, tokens, cost }| {
             let used = if period == Period::Day { spent.day } else { spent.month };
-            let tokens = tokens.map(|limit| (Unit::Tokens, limit.into(), used.tokens().into()));
-            let cost = cost.map(|limit| (Unit::Cost, limit.0, used.cost.0));
+            let tokens = tokens.map(|limit| (Unit::Tokens, limit.into()));
+            let cost = cost.map(|limit| (Unit::Cost, limit.0));
             let resets_at = Span::from(period).end(now);
-            tokens.into_iter().chain(cost).map(move |(unit, limit, used)| Standing {
+            tokens.into_iter().chain(cost).map(move |(unit, limit)| Standing {
                 tenant,
                 key,
                 period,
                 unit,
                 limit,
-                used,
+                used: unit.of(&used),
                 resets_at,
             })
         })

@@ -11,15 +11,14 @@ use sqlx::{
     Any, AnyConnection, AnyPool, AssertSqlSafe, ConnectOptions, Executor, Row, SqlSafeStr,
     Transaction,
 };
-use tokio::sync::{Mutex, MutexGuard, OnceCell, Semaphore};
+use tokio::sync::{Mutex, MutexGuard, OnceCell};
 
+use crate::report::Turns;
 use crate::{Error, Result};
 
 /// In order, from version 1. Older gateways run on during an upgrade, so a migration may only add.
 const MIGRATIONS: [&str; 1] = [include_str!("../migrations/1.sql")];
 const CONNECTIONS: u32 = 8;
-/// Reports may take this many of the connections.
-const REPORTS: usize = 2;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const TIMEOUT: Duration = Duration::from_secs(20);
 /// Keeps a gateway that hangs in a transaction from stopping the other gateways' writes for long.
@@ -32,11 +31,11 @@ pub(crate) type Statement = sqlx::query::Query<'static, Any, AnyArguments>;
 
 pub struct Store {
     pool: AnyPool,
-    is_sqlite: bool,
+    pub(crate) is_sqlite: bool,
     migrated: OnceCell<()>,
     /// SQLite's own waiting for its lock is not first come, first served, so writers queue here.
     turn: Mutex<()>,
-    pub(crate) reports: Semaphore,
+    pub(crate) reports: Turns,
     /// This process's row in `gateways`.
     pub(crate) gateway: i64,
 }
@@ -122,7 +121,7 @@ impl Store {
             is_sqlite,
             migrated: OnceCell::new(),
             turn: Mutex::new(()),
-            reports: Semaphore::new(REPORTS),
+            reports: Turns::default(),
             gateway: rand::random_range(1..i64::MAX),
         })
     }

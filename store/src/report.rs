@@ -1,13 +1,21 @@
 //! Usage over a range of time, filtered and grouped.
 
+use std::sync::Arc;
+
 use anteroom_config::Amount;
 use chrono::DateTime;
+use foldhash::HashMap;
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
+use sqlx::any::AnyRow;
 use sqlx::{AssertSqlSafe, Row};
+use tokio::sync::{Mutex, Semaphore};
 
 use crate::usage::COUNTS;
-use crate::{Result, Span, Store, Tally, Time, rfc3339};
+use crate::{Error, Result, Span, Store, Tally, Time, rfc3339, timed};
+
+/// The connections that the operator's reports may take. Tenants' reports may take as many again.
+const REPORTS: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dimension {
@@ -120,11 +128,38 @@ pub struct Report {
     pub rows: Vec<(Vec<String>, Tally)>,
 }
 
+/// Reports wait here, so that they leave connections for keys, usage and batches.
+pub(crate) struct Turns {
+    of_operator: Arc<Semaphore>,
+    of_tenants: Arc<Semaphore>,
+    /// A tenant runs one report at a time. It has an entry for each tenant that has asked for one.
+    by_tenant: parking_lot::Mutex<HashMap<String, Arc<Mutex<()>>>>,
+}
+
+impl Default for Turns {
+    fn default() -> Self {
+        let [of_operator, of_tenants] = [REPORTS; 2].map(Semaphore::new).map(Arc::new);
+        Self { of_operator, of_tenants, by_tenant: Default::default() }
+    }
+}
+
+impl Turns {
+    /// The turn lasts until the result is dropped.
+    async fn wait(&self, asker: Option<&str>) -> impl Send + use<> {
+        let Some(tenant) = asker else {
+            return (None, self.of_operator.clone().acquire_owned().await);
+        };
+        let own = self.by_tenant.lock().entry(tenant.to_owned()).or_default().clone();
+        (Some(own.lock_owned().await), self.of_tenants.clone().acquire_owned().await)
+    }
+}
+
 impl Store {
-    /// `None` if there would be too many rows. It reads whole months and days where it can, so its time
-    /// does not grow with the number of hours.
-    pub async fn report(&self, query: Query) -> Result<Option<Report>> {
-        let _place = self.reports.acquire().await;
+    /// `asker` is the tenant that wants it, or `None` for the operator. Returns `None` if there would be too many
+    /// rows. It reads whole months and days where it can, so its time does not grow with the number of hours.
+    pub async fn report(&self, asker: Option<&str>, query: Query) -> Result<Option<Report>> {
+        let (pool, is_sqlite) = (self.pool().await?, self.is_sqlite);
+        let mut turn = self.reports.wait(asker).await;
         let longest = match query.by.first() {
             Some(&Dimension::Time(span)) => span,
             _ => Span::Month,
@@ -143,14 +178,24 @@ impl Store {
         for (span, from, to) in longest.cover(query.from, query.to) {
             let statement = sql!(AssertSqlSafe(text.clone()), span.name(), from, to);
             let statement = query.filters.iter().fold(statement, |it, (_, name)| it.bind(&**name));
-            let read = self.read(statement, |row| {
+            // A statement runs on in the database after its asker has left, so its task holds the turn.
+            let pool = pool.clone();
+            let task = tokio::spawn(async move {
+                let fetch = async { Ok::<_, Error>(statement.fetch_all(&pool).await?) };
+                // PostgreSQL ends a statement after this time itself. SQLite does not, but always answers.
+                let found = if is_sqlite { fetch.await } else { timed(fetch).await };
+                (found, turn)
+            });
+            let found;
+            (found, turn) = task.await.map_err(|error| Error::passing(error.to_string()))?;
+            let read = found?.into_iter().map(|row: AnyRow| {
                 let values = query.by.iter().enumerate().map(|(at, dimension)| match dimension {
                     Dimension::Time(span) => row.try_get(at).map(|start| span.label(start)),
                     _ => row.try_get(at),
                 });
-                Ok((values.collect::<sqlx::Result<Vec<String>>>()?, Tally::read(row)?))
+                Ok((values.collect::<sqlx::Result<Vec<String>>>()?, Tally::read(&row)?))
             });
-            rows.extend(read.await?);
+            rows.extend(read.collect::<sqlx::Result<Vec<_>>>()?);
             rows.sort_by(|a, b| a.0.cmp(&b.0));
             rows.dedup_by(|later, first| {
                 (later.0 == first.0).then(|| first.1.add(&later.1)).is_some()

@@ -28,7 +28,7 @@ fn charge(time: Time, tenant: &str, key: &str, tokens: u64) -> Charge {
 
 async fn report(store: &Store, query: &[(&str, &str)]) -> Report {
     let query = Query::parse(NOVEMBER, query.iter().copied()).unwrap();
-    store.report(query).await.unwrap().unwrap()
+    store.report(None, query).await.unwrap().unwrap()
 }
 
 #[tokio::test]

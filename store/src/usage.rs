@@ -59,7 +59,7 @@ impl Tally {
         self.cost.0 += other.cost.0;
     }
 
-    pub(crate) fn subtract(&mut self, other: &Self) {
+    pub fn subtract(&mut self, other: &Self) {
         self.requests = self.requests.saturating_sub(other.requests);
         self.input = self.input.saturating_sub(other.input);
         self.cached = self.cached.saturating_sub(other.cached);

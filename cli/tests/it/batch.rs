@@ -115,8 +115,8 @@ async fn rows_outwait_refusals_and_a_stopped_batch_keeps_what_it_has() {
     let classes = json!([{"name": "standard", "queue_timeout": "9s"}, {"name": "last", "queue_timeout": "50ms"}]);
     let patch = merged(one_slot(json!({})), json!({"classes": classes}));
     let gateway = Gateway::start(&database.config(&backend.url, patch)).await;
-    for (status, code) in [("cancelled", "null batch_cancelled"), ("expired", "null batch_expired")]
-    {
+    // A row that is running when its batch is cancelled may finish, unless it takes 10 minutes.
+    for (status, kept) in [("cancelled", 2), ("cancelled", 1), ("expired", 1)] {
         let refused = async || gateway.metric("refused_requests_total", &[("class", "last")]).await;
         let before = refused().await;
         let path = gateway.submit("a", CHAT, &chats(600)).await;
@@ -127,15 +127,24 @@ async fn rows_outwait_refusals_and_a_stopped_batch_keeps_what_it_has() {
         gateway.batch_when("a", &path, |batch| batch["request_counts"]["completed"] == 1).await;
         if status == "cancelled" {
             json_of(gateway.post("a", &format!("{path}/cancel"), &json!({}))).await;
-        } else {
-            database.run("UPDATE batches SET expires_at = 1").await;
+            let has_failed = |batch: &Value| batch["request_counts"]["failed"] != 0;
+            assert_eq!(gateway.batch_when("a", &path, has_failed).await["status"], "cancelling");
         }
-        second.cancelled().await;
+        if kept == 2 {
+            second.ok();
+        } else {
+            let time = if status == "cancelled" { "cancelling_at" } else { "expires_at" };
+            database.run(&format!("UPDATE batches SET {time} = 1")).await;
+            second.cancelled().await;
+        }
         let [output, errors] = gateway.results("a", &path, status).await;
-        assert_eq!((output.len(), errors.len(), codes(&errors)), (1, 599, vec![code.into()]));
+        assert_eq!(
+            (output.len(), errors.len(), codes(&errors)),
+            (kept, 600 - kept, vec![format!("null batch_{status}")])
+        );
         backend.pending();
     }
-    assert_eq!(gateway.stored_usage().await, usage_of(2));
+    assert_eq!(gateway.stored_usage().await, usage_of(4));
 }
 
 #[tokio::test]
@@ -214,6 +223,51 @@ async fn rows_keep_to_limits_model_lists_and_budgets() {
     {
         let [output, errors] = gateway.results(key, path, "completed").await;
         assert_eq!((output.len(), codes(&errors)), (0, vec![code.into()]));
+    }
+}
+
+#[tokio::test]
+async fn batches_pass_a_budget_by_at_most_one_row() {
+    let (database, backend) = (Database::sqlite(), Backend::start().await);
+    let of_key = merged(key("b"), json!({"budgets": [{"period": "month", "cost": 0.002}]}));
+    let tenants = json!([
+        {"name": "a", "keys": [key("a"), key("c")], "budgets": [{"period": "month", "tokens": 2000}]},
+        {"name": "b", "keys": [of_key]},
+    ]);
+    let patch = json!({"tenants": tenants, "models": [{"name": "m", "price": {"output": 1}}]});
+    let gateway = Gateway::start(&database.config(&backend.url, patch)).await;
+    backend.automate(async |call| {
+        pause(100).await;
+        call.answer(200, json!({"usage": {"prompt_tokens": 10, "completion_tokens": 500}}));
+    });
+    let file = jsonl(CHAT, (0..100).map(|row| numbered_chat(row, 10, 500)));
+    let served = async |key| {
+        let path = gateway.submit(key, CHAT, &file).await;
+        let [output, errors] = gateway.results(key, &path, "completed").await;
+        assert_eq!(codes(&errors), ["429 budget_exhausted"]);
+        output.len()
+    };
+    let (a, b, c) = tokio::join!(served("a"), served("b"), served("c"));
+    assert_eq!([a + c, b], [4, 4]);
+}
+
+#[tokio::test]
+async fn large_rows_that_cannot_start_hold_up_no_other_batch() {
+    let (database, down) = (Database::sqlite(), Backend::start().await);
+    *down.health.lock().unwrap() = 503;
+    let pools = json!([
+        {"name": "p", "models": ["m"], "backends": [answering().await]},
+        {"name": "q", "models": ["n"], "backends": [down.url]},
+    ]);
+    let patch = json!({"pools": pools, "store": {"max_running_rows": 8}});
+    let gateway = Gateway::start(&database.config("", patch)).await;
+    let large = |row| merged(numbered_chat(row, 40_000, 16), json!({"model": "n"}));
+    gateway.submit("a", CHAT, &jsonl(CHAT, (0..3).map(large))).await;
+    let refused = async || gateway.metric("requests_total", &[("outcome", "no_backend")]).await;
+    eventually("a refusal", async || (refused().await > 0.0).then_some(())).await;
+    for key in ["b", "a"] {
+        let path = gateway.submit(key, CHAT, &chats(5)).await;
+        assert_eq!(gateway.results(key, &path, "completed").await[0].len(), 5);
     }
 }
 

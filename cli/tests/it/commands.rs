@@ -62,7 +62,7 @@ async fn serve_with_only_a_backend_learns_the_model_and_needs_no_key() {
 }
 
 #[tokio::test]
-async fn the_demo_s_curl_line_works() {
+async fn the_demo_s_curl_line_works_and_its_batch_runs() {
     let demo = demo();
     let (first, second) =
         (demo.stdout.containing("curl ").await, demo.stdout.containing(" -d ").await);
@@ -71,6 +71,10 @@ async fn the_demo_s_curl_line_works() {
         .output()
         .unwrap();
     assert!(String::from_utf8_lossy(&output.stdout).ends_with(DONE), "{output:?}");
+    let line = demo.stdout.containing("Dashboard").await;
+    let url = format!("{}overview/", line.rsplit(' ').next().unwrap());
+    let done = async || json_of(direct().get(&url)).await["batches"][0]["completed"].as_u64();
+    eventually("rows of its batch", async || done().await.filter(|&rows| rows > 0)).await;
 }
 
 #[test]

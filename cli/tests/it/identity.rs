@@ -14,7 +14,7 @@ async fn an_issued_key_keeps_its_limits_through_a_reload_and_ends_when_it_is_rev
     let (database, mut backend) = (Database::sqlite(), Backend::start().await);
     let patch = json!({"pools": {"models": ["m", "n"], "max_concurrency_per_backend": 1}});
     let gateway = Gateway::start(&database.config(&backend.url, patch)).await;
-    let create = "keys create --tenant a --name c/i --models m --class batch --expires 1d \
+    let create = "keys create --tenant a --name c/i --models m --class batch --expires 730d \
         --requests-per-minute 1 --burst-requests 2 --budget-tokens 1000/month --json";
     let created: Value = gateway.command(create).unwrap().parse().unwrap();
     let key = &created["key"].as_str().unwrap()["sk-".len()..];
@@ -64,6 +64,10 @@ async fn keys_need_the_admin_token_even_on_loopback_and_a_bad_one_is_explained()
         (json!({"tenant": "z"}), 400, "tenant"),
         (json!({"name": "a"}), 409, "already"),
         (json!({"name": "\u{0}"}), 400, "name"),
+        (json!({"name": "(other)"}), 400, "reserved"),
+        (json!({"name": "jwt:ann"}), 400, "reserved"),
+        (json!({"expires": "1d"}), 400, "pool, expires_at, expires_in"),
+        (json!({"expires_in": "1mth"}), 400, "30d"),
         (json!({"class": "gold"}), 400, "class"),
         (json!({"models": ["z"]}), 400, "models[0]"),
         (json!({"limits": {"rpm": 1}}), 400, "rpm"),
@@ -124,10 +128,15 @@ impl Provider {
         *self.published.lock().unwrap() = vec![jwk];
     }
 
-    async fn gateway(&self, jwt: Value) -> Gateway {
+    /// A patch that accepts its tokens.
+    fn patch(&self, jwt: Value) -> Value {
         let base =
             json!({"issuer": self.issuer, "audience": "anteroom", "tenant_claim": "access.groups"});
-        Gateway::start(&config(&answering().await, json!({"jwt": merged(base, jwt)}))).await
+        json!({"jwt": merged(base, jwt)})
+    }
+
+    async fn gateway(&self, jwt: Value) -> Gateway {
+        Gateway::start(&config(&answering().await, self.patch(jwt))).await
     }
 
     /// Sends a chat with a token. Returns its `tenant/key` in the log, or else its status and message.
@@ -194,4 +203,50 @@ async fn each_subject_has_its_own_limits_up_to_a_bound() {
         let said = provider.ask(&gateway, &signer, json!({"sub": subject})).await;
         assert!(said.contains(expected), "{subject}: {said}");
     }
+}
+
+#[tokio::test]
+async fn a_subject_s_budget_is_its_own_whatever_its_name_and_however_many_there_are() {
+    let (provider, signer) = (Provider::start().await, Signer::new("1"));
+    provider.publish(&signer);
+    let (database, url) = (Database::sqlite(), answering().await);
+    let start = async |max_subjects: u32| {
+        let jwt =
+            json!({"max_subjects": max_subjects, "budgets": [{"period": "month", "tokens": 1}]});
+        Gateway::start(&database.config(&url, provider.patch(jwt))).await
+    };
+    let check = async |gateway: &Gateway, cases: &[(&str, &str, &str)]| {
+        for (tenant, subject, expected) in cases {
+            let claims = json!({"sub": subject, "access": {"groups": tenant}});
+            let said = provider.ask(gateway, &signer, claims).await;
+            assert!(said.contains(expected), "{subject}: {said}");
+        }
+    };
+    let gateway = start(9).await;
+    let issued = gateway.issue(json!({"tenant": "a", "name": "ci"})).await;
+    for key in ["a", issued.as_str()] {
+        assert_eq!(gateway.ask(key, &chat()).await.unwrap().status(), 200);
+    }
+    gateway.command("keys revoke --tenant a --name ci").unwrap();
+    let clashes = [
+        ("a", "a", "a/jwt:a"),
+        ("a", "ci", "a/jwt:ci"),
+        ("a", "jwt:ci", "a/jwt:jwt:ci"),
+        ("a", "(other)", "a/jwt:(other)"),
+        ("a", "ann", "a/ann"),
+    ];
+    check(&gateway, &clashes).await;
+    gateway.stop().await;
+
+    let gateway = start(1).await;
+    let said = gateway.command("keys create --tenant a --name ann").unwrap_err();
+    assert!(said.contains("a token's subject"), "{said}");
+    gateway.command("keys create --tenant a --name ci").unwrap();
+    let crowd = [
+        ("a", "x", "a/x"),
+        ("a", "ann", "budget of key `ann`"),
+        ("a", "y", "a/(other)"),
+        ("b", "z", "b/z"),
+    ];
+    check(&gateway, &crowd).await;
 }

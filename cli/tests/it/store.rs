@@ -42,6 +42,10 @@ async fn cost_is_exact_keeps_the_price_of_its_day_and_is_shown_only_to_its_tenan
         assert!(shown.contains("0.000030300037") && !shown.contains("=b"), "{shown}");
     }
     assert!(gateway.command("usage --by team").unwrap_err().contains("`by` takes"));
+    for words in ["usage --tenant typo", "keys list --tenant typo"] {
+        assert!(gateway.command(words).unwrap_err().contains("no tenant called `typo`"));
+    }
+    gateway.command("usage --tenant a --month 2020-01").unwrap();
     let own = json_of(gateway.look("b", "/v1/usage?from=2020-01&by=key&tenant=a")).await;
     assert_eq!([&own["tenant"]["name"], &own["report"]["data"][0]["tenant"]], ["=b"; 2]);
     assert_eq!(
@@ -142,6 +146,30 @@ async fn gateways_share_keys_and_budgets_and_serve_on_while_postgresql_is_down()
     assert_eq!(late.stored_usage().await, usage_of(5));
     json_of(gateways[2].as_admin(Method::DELETE, "/keys/b/ci")).await;
     all_answer(&issued, "/v1/models", &|reply| reply["error"]["code"] == "invalid_api_key").await;
+}
+
+#[tokio::test]
+async fn abandoned_reports_hold_up_no_revocation_and_nobody_else_s_report() {
+    let database = Database::postgres().await;
+    let gateway = Gateway::start(&database.config(&answering().await, json!({}))).await;
+    gateway.issue(json!({"tenant": "a", "name": "ci"})).await;
+    // While this holds, a report's statement cannot end.
+    let mut lock = database.run("BEGIN; LOCK TABLE usage").await;
+    let mut running = async || {
+        let count = sqlx::query_scalar::<_, i64>("SELECT COUNT(*) FROM pg_locks WHERE NOT granted");
+        count.fetch_one(&mut lock).await.unwrap()
+    };
+    let report = |key| gateway.look(key, "/v1/usage?by=key");
+    for _ in 0..12 {
+        report("a").timeout(std::time::Duration::from_millis(50)).send().await.unwrap_err();
+    }
+    let others = [report("b"), gateway.as_admin(Method::GET, "/usage")];
+    let others = others.map(|request| tokio::spawn(json_of(request)));
+    eventually("one report of each", async || (running().await == 3).then_some(())).await;
+    json_of(gateway.as_admin(Method::DELETE, "/keys/a/ci")).await;
+    drop(lock);
+    join_all(others).await.into_iter().for_each(|report| drop(report.unwrap()));
+    json_of(report("a")).await;
 }
 
 #[tokio::test]

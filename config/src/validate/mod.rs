@@ -204,6 +204,9 @@ impl<'a> Checker<'a> {
 
     fn key(&mut self, at: &str, key: &'a Key, names: &mut HashSet<&'a str>) {
         self.name(at, &key.name, names);
+        let has_accounts = self.config.jwt.is_some() || self.config.store.is_some();
+        let message = "`(other)` and names that begin with `jwt:` are reserved";
+        self.require(!(has_accounts && crate::Jwt::reserves(&key.name)), at, ".name", message);
         self.entitlement(at, key.class.as_deref(), &key.limits);
         self.budgets(at, &key.budgets);
         let known = |name| self.config.pools.iter().any(|pool| &pool.name == name);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anteroom_admin::bearer;
 use anteroom_config::{Budget, Config, Digest, Jwt, KEY_PREFIX};
 use anteroom_store::{Time, now};
-use foldhash::{HashMap, fast::RandomState};
+use foldhash::{HashMap, HashSet, fast::RandomState};
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderValue};
@@ -42,6 +42,8 @@ pub struct Listed {
     pub shared: Arc<Tenancy>,
     /// By name.
     pub callers: HashMap<Arc<str>, Arc<Caller>>,
+    /// The names of its keys whose files are empty.
+    pub revoked: HashSet<String>,
 }
 
 impl Keys {
@@ -64,7 +66,9 @@ impl Keys {
                     None => this.anonymous = Some(caller),
                 }
             }
-            this.tenants.insert(shared.name.clone(), Listed { place, shared, callers });
+            let revoked = tenant.keys.iter().filter(|key| key.is_revoked());
+            let revoked = revoked.map(|key| key.name.clone()).collect();
+            this.tenants.insert(shared.name.clone(), Listed { place, shared, callers, revoked });
         }
         this
     }
@@ -121,8 +125,10 @@ impl Frontend {
     ) -> Result<Arc<Caller>, Rejection> {
         let (subject, tenants) = (claims.subject(config)?, claims.tenants(config));
         let tenant = tenants.filter_map(|name| tables.keys.tenant(name)).min_by_key(|it| it.place);
-        let caller =
-            tenant.and_then(|it| self.directory.subject(now(), tables, &it.shared.name, subject));
+        let caller = tenant.and_then(|tenant| {
+            let name = self.directory.name_of_subject(tenant, subject);
+            self.directory.named(now(), tables, Origin::Token, (&tenant.shared.name, &name))
+        });
         caller.ok_or_else(|| Rejection::NoTenant(config.tenant_claim.clone()))
     }
 
@@ -139,6 +145,15 @@ impl Frontend {
     /// Whether the file gives the tenant a key of this name. `None` if it has no such tenant.
     pub fn has_listed_key(&self, tenant: &str, name: &str) -> Option<bool> {
         Some(self.tables.load().keys.tenant(tenant)?.callers.contains_key(name))
+    }
+
+    pub fn has_tenant(&self, tenant: &str) -> bool {
+        self.tables.load().keys.tenant(tenant).is_some()
+    }
+
+    /// Whether a new key of this name could be charged for what a token's subject has used.
+    pub fn may_be_subject(&self, tenant: &str, name: &str) -> bool {
+        self.tables.load().provider.is_some() && self.directory.may_be_subject(now(), tenant, name)
     }
 
     pub fn tenant_budgets(&self, tenant: &str) -> Vec<Budget> {

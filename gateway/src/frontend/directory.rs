@@ -2,6 +2,7 @@
 //!
 //! Each joins admission at its first request, so that adding one costs the same however many there are.
 
+use std::borrow::Cow;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
@@ -11,12 +12,11 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::{Mutex, RwLock};
 
 use super::Tables;
+use super::auth::Listed;
 use crate::lifecycle::{Caller, Origin, RoutingTable};
 use crate::scheduler::Scheduler;
 use crate::telemetry::Telemetry;
 
-/// The name that subjects share beyond `jwt.max_subjects`.
-const OTHER_SUBJECTS: &str = "(other)";
 /// A subject that has sent nothing for this long may be forgotten to make room, in seconds.
 const IDLE_SUBJECT: Time = 3600;
 
@@ -29,7 +29,8 @@ pub struct Directory {
     /// The latest revision of the issued keys that has been read. 0 reads them all.
     revision: tokio::sync::Mutex<i64>,
     is_loaded: AtomicBool,
-    subjects: RwLock<HashMap<Name, Arc<Entry>>>,
+    /// By tenant, then name.
+    subjects: RwLock<HashMap<String, HashMap<String, Arc<Entry>>>>,
     swept_at: AtomicI64,
 }
 
@@ -38,8 +39,14 @@ pub struct Directory {
 struct Issued {
     by_digest: HashMap<Digest, Arc<Entry>>,
     by_name: HashMap<Name, Arc<Entry>>,
-    /// Revoked ones count too.
-    has_any: bool,
+    /// By tenant, the name of every key that it was ever issued. A revoked key's usage is still under its name.
+    names: HashMap<String, HashSet<String>>,
+}
+
+impl Issued {
+    fn has_had(&self, tenant: &str, name: &str) -> bool {
+        self.names.get(tenant).is_some_and(|names| names.contains(name))
+    }
 }
 
 struct Entry {
@@ -82,7 +89,7 @@ impl Directory {
 
     /// Whether a key has ever been issued.
     pub fn has_issued(&self) -> bool {
-        self.issued.read().has_any
+        !self.issued.read().names.is_empty()
     }
 
     /// Reads the keys that have been issued or revoked since the last call.
@@ -100,7 +107,8 @@ impl Directory {
     }
 
     fn apply(&self, changed: Vec<IssuedKey>, is_all: bool) {
-        let has_any = !changed.is_empty();
+        let names =
+            Vec::from_iter(changed.iter().map(|key| (key.tenant.clone(), key.name.clone())));
         let (valid, revoked): (Vec<_>, Vec<_>) =
             changed.into_iter().partition(|key| key.revoked_at.is_none());
         let mut ended = Vec::from_iter(revoked.iter().map(|key| key.digest));
@@ -110,7 +118,9 @@ impl Directory {
             ended.extend(self.issued.read().by_digest.keys().filter(|it| !valid.contains_key(it)));
         }
         let mut issued = self.issued.write();
-        issued.has_any |= has_any;
+        for (tenant, name) in names {
+            issued.names.entry(tenant).or_default().insert(name);
+        }
         let ended = Vec::from_iter(ended.iter().filter_map(|it| issued.by_digest.remove(it)));
         ended.iter().for_each(|entry| _ = issued.by_name.remove(&entry.name()));
         // Under the lock, so that it cannot remove a new key of the same name.
@@ -145,6 +155,19 @@ impl Directory {
         if let Some((_, caller)) = current {
             return Some(caller.clone());
         }
+        let caller = self.new_caller(tables, entry, origin, &entry.key.name)?;
+        *kept = Some((Arc::downgrade(&tables.routing), caller.clone()));
+        Some(caller)
+    }
+
+    /// It has the entry's rate limits, and its usage is counted under `name`.
+    fn new_caller(
+        &self,
+        tables: &Tables,
+        entry: &Entry,
+        origin: Origin,
+        name: &str,
+    ) -> Option<Arc<Caller>> {
         let (tenant, config) = (&tables.keys.tenant(&entry.tenant)?.shared, &tables.routing.config);
         let mut key = entry.key.clone();
         if origin == Origin::Token {
@@ -152,38 +175,60 @@ impl Directory {
             (key.limits, key.budgets) = (*limits, budgets.clone());
         }
         let handle = self.scheduler.add_key(origin.name(), &tenant.config, &key)?;
-        let caller = Arc::new(Caller::new(tenant, key, origin, handle, config, &self.telemetry));
-        *kept = Some((Arc::downgrade(&tables.routing), caller.clone()));
-        Some(caller)
+        key.name = name.to_owned();
+        Some(Arc::new(Caller::new(tenant, key, origin, handle, config, &self.telemetry)))
     }
 
     pub fn issued(&self, now: Time, tables: &Tables, digest: &Digest) -> Option<Arc<Caller>> {
         self.caller(now, tables, self.issued.read().by_digest.get(digest)?, Origin::Issued)
     }
 
-    pub fn subject(
-        &self,
-        now: Time,
-        tables: &Tables,
-        tenant: &str,
-        name: &str,
-    ) -> Option<Arc<Caller>> {
-        let mut name = (tenant.to_owned(), name.to_owned());
-        if let Some(entry) = self.subjects.read().get(&name) {
+    /// Usage and budgets follow names, so a subject never gets one that a key has, or has had.
+    pub fn name_of_subject<'a>(&self, tenant: &Listed, subject: &'a str) -> Cow<'a, str> {
+        let is_taken = Jwt::reserves(subject)
+            || tenant.callers.contains_key(subject)
+            || tenant.revoked.contains(subject)
+            || self.issued.read().has_had(&tenant.shared.name, subject);
+        if is_taken { format!("{}{subject}", Jwt::PREFIX).into() } else { subject.into() }
+    }
+
+    /// Whether the name is in use, and not because a key was issued under it.
+    pub fn may_be_subject(&self, now: Time, tenant: &str, name: &str) -> bool {
+        let is_tracked = self.subjects.read().get(tenant).is_some_and(|it| it.contains_key(name));
+        (is_tracked || self.has_usage(now, tenant, name))
+            && !self.issued.read().has_had(tenant, name)
+    }
+
+    /// In this month.
+    fn has_usage(&self, now: Time, tenant: &str, name: &str) -> bool {
+        self.telemetry
+            .ledger()
+            .is_some_and(|it| it.spent(now, tenant, Some(name)).month.requests > 0)
+    }
+
+    fn subject(&self, now: Time, tables: &Tables, tenant: &str, name: &str) -> Option<Arc<Caller>> {
+        if let Some(entry) = self.subjects.read().get(tenant).and_then(|own| own.get(name)) {
             return self.caller(now, tables, entry, Origin::Token);
         }
         let most = tables.routing.config.jwt.as_ref()?.max_subjects as usize;
         let mut subjects = self.subjects.write();
-        if subjects.len() >= most && self.swept_at.swap(now / 60, Relaxed) != now / 60 {
-            let idle = subjects.extract_if(|_, it| now - it.used_at.load(Relaxed) >= IDLE_SUBJECT);
+        let is_full = subjects.get(tenant).is_some_and(|own| own.len() >= most);
+        if is_full && self.swept_at.swap(now / 60, Relaxed) != now / 60 {
+            let idle = subjects.values_mut().flat_map(|own| {
+                own.extract_if(move |_, it| now - it.used_at.load(Relaxed) >= IDLE_SUBJECT)
+            });
             self.remove(&Vec::from_iter(idle.map(|(_, entry)| entry)), Origin::Token);
         }
-        if subjects.len() >= most && !subjects.contains_key(&name) {
-            name.1 = OTHER_SUBJECTS.to_owned();
+        let own = subjects.entry(tenant.to_owned()).or_default();
+        let tracked = if own.len() < most || own.contains_key(name) { name } else { Jwt::OTHER };
+        let key = Key { name: tracked.to_owned(), ..Key::default() };
+        let entry = own.entry(tracked.to_owned()).or_insert_with(|| Entry::new(tenant, key, None));
+        let caller = self.caller(now, tables, entry, Origin::Token)?;
+        // One that has been charged under its own name keeps that name, or it would escape its budgets.
+        if tracked != name && self.has_usage(now, tenant, name) {
+            return self.new_caller(tables, entry, Origin::Token, name);
         }
-        let key = Key { name: name.1.clone(), ..Key::default() };
-        let entry = subjects.entry(name).or_insert_with(|| Entry::new(tenant, key, None));
-        self.caller(now, tables, entry, Origin::Token)
+        Some(caller)
     }
 
     /// The caller that has this name now, whatever its secret.
@@ -216,7 +261,8 @@ impl Directory {
         let has_budgets = |it: &&Arc<Entry>| !it.key.budgets.is_empty() && now < it.expires_at;
         let issued =
             Vec::from_iter(self.issued.read().by_name.values().filter(has_budgets).cloned());
-        let subjects = Vec::from_iter(self.subjects.read().values().cloned());
+        let subjects =
+            Vec::from_iter(self.subjects.read().values().flat_map(HashMap::values).cloned());
         let listed = tables.keys.tenants().flat_map(|tenant| {
             let name = &*tenant.shared.name;
             let keys =

@@ -54,5 +54,5 @@ async fn report(context: &Context<'_>, asked: &[(String, String)]) -> Result<Rep
     query.filters.push((Dimension::Tenant, context.tenant().to_owned()));
     query.max_rows = MAX_ROWS;
     let too_many = || wrong("by", &format!("gives over {MAX_ROWS} rows; ask for a shorter time"));
-    ask(context.store.report(query)).await?.ok_or_else(too_many)
+    ask(context.store.report(Some(context.tenant()), query)).await?.ok_or_else(too_many)
 }

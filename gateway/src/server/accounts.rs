@@ -3,8 +3,8 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use anteroom_config::{Digest, Key, Span};
-use anteroom_store::{IssuedKey, Query, Store, Time, now, rfc3339, timed};
+use anteroom_config::{Digest, Key};
+use anteroom_store::{Dimension, IssuedKey, Query, Store, Time, now, rfc3339, timed};
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, State};
@@ -15,6 +15,10 @@ use serde_json::{Map, Value, json};
 
 use super::gateway::Gateway;
 use crate::frontend::parameters;
+
+/// The fields of `POST /keys`.
+const FIELDS: [&str; 9] =
+    ["tenant", "name", "class", "limits", "budgets", "models", "pool", "expires_at", "expires_in"];
 
 type Shared = State<Arc<Gateway>>;
 
@@ -43,6 +47,17 @@ fn store(gateway: &Gateway) -> Result<&Store, Failure> {
     Ok(&storage.opened.store)
 }
 
+/// For an answer that is empty: the reason may be a mistyped tenant. One that has left the configuration still
+/// has its usage and its keys, so this is not asked first.
+fn check_tenant(gateway: &Gateway, tenant: Option<&str>) -> Result<(), Failure> {
+    let Some(name) = tenant.filter(|name| !gateway.frontend.has_tenant(name)) else {
+        return Ok(());
+    };
+    let message =
+        format!("Nothing was found, and the configuration has no tenant called `{name}`.");
+    Err(Failure(StatusCode::NOT_FOUND, message))
+}
+
 pub async fn usage(State(gateway): Shared, uri: Uri) -> Result<Response, Failure> {
     let asked = parameters(&uri);
     let asked = asked.iter().map(|(name, value)| (&**name, &**value));
@@ -54,7 +69,11 @@ pub async fn usage(State(gateway): Shared, uri: Uri) -> Result<Response, Failure
     let query = Query::parse(now(), asked).map_err(bad)?;
     let too_many =
         format!("That is over {} rows; group by less, or ask for a shorter time.", query.max_rows);
-    let report = timed(store(&gateway)?.report(query)).await?.ok_or_else(|| bad(too_many))?;
+    let tenant = query.filters.iter().find(|it| it.0 == Dimension::Tenant).map(|it| it.1.clone());
+    let report = timed(store(&gateway)?.report(None, query)).await?.ok_or_else(|| bad(too_many))?;
+    if report.rows.is_empty() {
+        check_tenant(&gateway, tenant.as_deref())?;
+    }
     Ok(match is_csv {
         true => ([(CONTENT_TYPE, "text/csv; charset=utf-8")], report.to_csv()).into_response(),
         false => Json(report).into_response(),
@@ -83,6 +102,9 @@ pub async fn list_keys(State(gateway): Shared, uri: Uri) -> Result<Json<Value>, 
     let tenant = parameters(&uri).into_iter().find(|(name, _)| name == "tenant");
     let mut keys = timed(store(&gateway)?.keys(0)).await?;
     keys.retain(|key| tenant.as_ref().is_none_or(|(_, tenant)| key.tenant == *tenant));
+    if keys.is_empty() {
+        check_tenant(&gateway, tenant.as_ref().map(|(_, tenant)| &**tenant))?;
+    }
     keys.sort_by(|a, b| (&a.tenant, &a.name).cmp(&(&b.tenant, &b.name)));
     Ok(Json(json!({"data": Vec::from_iter(keys.iter().map(|key| describe(now(), key)))})))
 }
@@ -103,9 +125,10 @@ fn take_expiry(now: Time, fields: &mut Map<String, Value>) -> Result<Option<Time
                 .ok_or(bad(message))?
         }
         (None, Some(span)) => {
-            let span: Span =
-                serde_json::from_value(span).map_err(|why| bad(format!("expires_in: {why}")))?;
-            now + span.seconds().ceil() as Time
+            let span = humantime::parse_duration(span.as_str().unwrap_or_default().trim()).ok();
+            let seconds = span.and_then(|span| u32::try_from(span.as_millis().div_ceil(1000)).ok());
+            let message = "expires_in: must be a length of time such as 12h, 30d or 2y";
+            now + Time::from(seconds.ok_or(bad(message))?)
         }
         _ => return Err(bad("Give one of `expires_at` and `expires_in`.")),
     };
@@ -118,6 +141,11 @@ pub async fn create_key(State(gateway): Shared, body: Bytes) -> Result<Response,
         bad(format!("The body must be a JSON object with `tenant` and `name`: {why}."))
     })?;
     fields.retain(|_, value| !value.is_null());
+    // The fields that hold a listed key's secret get a message of their own below.
+    let is_known = |name: &str| FIELDS.contains(&name) || ["sha256", "env", "file"].contains(&name);
+    if let Some(name) = fields.keys().find(|name| !is_known(name)) {
+        return Err(bad(format!("`{name}` is not a field; there are {}.", FIELDS.join(", "))));
+    }
     let Some(Value::String(tenant)) = fields.remove("tenant") else {
         return Err(bad("tenant: is required"));
     };
@@ -131,6 +159,14 @@ pub async fn create_key(State(gateway): Shared, body: Bytes) -> Result<Response,
     let is_in_file = gateway.frontend.has_listed_key(&tenant, &key.name);
     let is_in_file = is_in_file
         .ok_or_else(|| bad(format!("tenant: the configuration has none called `{tenant}`")))?;
+    if !is_in_file && gateway.frontend.may_be_subject(&tenant, &key.name) {
+        let message = format!(
+            "`{}` is already in use in tenant `{tenant}`, by a token's subject or by a key that was in \
+             the file. The new key would be charged for that usage; choose another name.",
+            key.name
+        );
+        return Err(Failure(StatusCode::CONFLICT, message));
+    }
     let secret = anteroom_config::new_key(rand::random());
     let issued = IssuedKey {
         digest: Digest::of(secret.as_bytes()),

@@ -13,7 +13,10 @@ use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::task::{JoinSet, block_in_place};
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
+use super::budgets::{self, Forecast, Reservation};
+use super::capacity::Share;
 use super::input::Input;
 use super::row::{self, Throttle};
 use super::{RESULTS_MARGIN, Runner, storage_bound};
@@ -33,7 +36,7 @@ const WRITE_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// With the row's part of the runner's capacity, which therefore bounds the results that wait.
-type Finished = (RowResult, OwnedSemaphorePermit);
+type Finished = (RowResult, (Share, Option<Reservation>));
 
 pub struct Lane {
     pub runner: Arc<Runner>,
@@ -44,13 +47,16 @@ pub struct Lane {
     pub running: AtomicUsize,
     /// Whether any row of the batch is known to have succeeded.
     pub has_succeeded: AtomicBool,
+    pub forecast: Mutex<Forecast>,
+    /// No more rows may start.
+    pub stopped: CancellationToken,
     places: Arc<Semaphore>,
     /// The lines that are claimed and whose result is not written.
     held: Mutex<HashSet<i64>>,
 }
 
-fn weight(bytes: usize, unit: usize, most: u32) -> u32 {
-    most.min(1 + (bytes / unit) as u32)
+fn weight(bytes: usize, unit: usize) -> u32 {
+    1 + (bytes / unit) as u32
 }
 
 /// Asks the store until it answers.
@@ -66,7 +72,7 @@ async fn insist<T, F: Future<Output = anteroom_store::Result<T>>>(work: impl Fn(
 
 impl Lane {
     pub fn new(runner: Arc<Runner>, batch: &Batch) -> Arc<Self> {
-        let (throttle, running, held) = Default::default();
+        let (throttle, running, held, forecast, stopped) = Default::default();
         let (has_succeeded, places) =
             ((batch.completed > 0).into(), Semaphore::new(WAITING_ROWS as usize).into());
         Arc::new(Self {
@@ -75,6 +81,8 @@ impl Lane {
             throttle,
             running,
             has_succeeded,
+            forecast,
+            stopped,
             places,
             held,
         })
@@ -82,7 +90,7 @@ impl Lane {
 
     /// Waits for a place among the waiting rows, for a row of this size.
     pub async fn place(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
-        let places = weight(bytes, BYTES_PER_PLACE, WAITING_ROWS);
+        let places = weight(bytes, BYTES_PER_PLACE).min(WAITING_ROWS);
         self.places.clone().acquire_many_owned(places).await.ok()
     }
 
@@ -90,15 +98,27 @@ impl Lane {
     pub async fn run(self: Arc<Self>, mut updates: watch::Receiver<Batch>) {
         let (store, id) = (&self.runner.store, &self.batch.id);
         let (sender, results) = mpsc::unbounded_channel();
-        let work = self.work(updates.clone(), sender);
-        let until_stopped = async {
+        let rows = async {
+            // Dropping these cancels their rows.
+            let mut tasks = JoinSet::new();
+            let work = self.work(updates.clone(), &mut tasks, sender);
             tokio::select! {
                 biased;
                 () = async { _ = updates.wait_for(|batch| batch.is_stopped(now())).await } => {}
                 _ = work => {}
             }
+            self.stopped.cancel();
+            let finish = async {
+                while insist(|| store.stop_rows(now(), id, row::stopped)).await {}
+                while tasks.join_next().await.is_some() {}
+            };
+            tokio::select! {
+                biased;
+                () = async { _ = updates.wait_for(|batch| !batch.is_finishing(now())).await } => {}
+                () = finish => {}
+            }
         };
-        tokio::join!(until_stopped, self.write(results));
+        tokio::join!(rows, self.write(results));
         insist(|| store.release_rows(id, &[])).await;
         while updates.has_changed().is_ok() {
             if !insist(|| store.stop_rows(now(), id, row::stopped)).await {
@@ -107,10 +127,11 @@ impl Lane {
         }
     }
 
-    /// Dropping it cancels the rows that are under way.
+    /// Adds a task for each row to `tasks`.
     async fn work(
         self: &Arc<Self>,
         mut updates: watch::Receiver<Batch>,
+        tasks: &mut JoinSet<()>,
         results: mpsc::UnboundedSender<Finished>,
     ) -> Option<()> {
         let route = Route::find(&self.batch.endpoint)?;
@@ -118,19 +139,23 @@ impl Lane {
             self.validate(route).await;
             updates.changed().await.ok()?;
         }
-        let (mut tasks, mut size) = (JoinSet::new(), CLAIM_ROWS.0);
+        let (holder, mut size) = (self.runner.capacity.holder(&self.batch.tenant), CLAIM_ROWS.0);
         loop {
             let (rows, began) = (self.claim(size).await, Instant::now());
             if rows.is_empty() {
                 updates.changed().await.ok()?;
             }
             for row in rows {
-                let share = weight(row.body.len(), BYTES_PER_ROW, self.runner.max_capacity);
-                let share = self.runner.capacity.clone().acquire_many_owned(share).await.ok()?;
+                let reservation = budgets::reserve(self, route, &row.body).await;
+                let is_only_tenant = self.runner.frontend.routing().config.tenants.len() == 1;
+                let share =
+                    holder.take(weight(row.body.len(), BYTES_PER_ROW), is_only_tenant).await;
                 let place = self.place(row.body.len()).await;
                 let (lane, results) = (self.clone(), results.clone());
                 tasks.spawn(async move {
-                    _ = results.send((row::run(lane, route, row, place).await, share))
+                    if let Some(result) = row::run(lane, route, row, place).await {
+                        _ = results.send((result, (share, reservation)));
+                    }
                 });
                 while tasks.try_join_next().is_some() {}
             }
@@ -185,16 +210,20 @@ impl Lane {
     }
 
     async fn write(&self, mut finished: mpsc::UnboundedReceiver<Finished>) {
-        let mut group = Vec::new();
+        let (store, mut group) = (&self.runner.store, Vec::new());
         while finished.recv_many(&mut group, MAX_RESULTS_PER_WRITE).await > 0 {
             let (results, shares): (Vec<_>, Vec<_>) = group.drain(..).unzip();
-            insist(|| self.runner.store.add_results(now(), &self.batch.id, &results)).await;
+            insist(|| store.add_results(now(), &self.batch.id, &results)).await;
+            // The ledger learns of these charges from the store, and must before their reservations end.
+            let is_reserved = shares.iter().any(|(_, reservation)| reservation.is_some());
+            if let Some(ledger) = self.runner.frontend.telemetry.ledger().filter(|_| is_reserved) {
+                insist(|| ledger.exchange(now(), store)).await;
+            }
             results.iter().for_each(|result| _ = self.held.lock().remove(&result.line));
+            let is_short = self.runner.capacity.is_short();
             drop((results, shares));
             // No wait while others need the capacity that the next write frees.
-            if finished.len() < MAX_RESULTS_PER_WRITE
-                && self.runner.capacity.available_permits() > 0
-            {
+            if finished.len() < MAX_RESULTS_PER_WRITE && !is_short {
                 sleep(WRITE_INTERVAL).await;
             }
         }

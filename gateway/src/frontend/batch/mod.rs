@@ -3,10 +3,13 @@
 //! - `files` and `jobs` answer the routes.
 //! - `runner` watches the store for unfinished batches, and gives each a `lane`.
 //! - A lane has the batch's `input` read into rows, claims rows, and keeps a few of them in the queue.
+//! - Before a row joins the queue, it takes a part of its `budgets` and of the gateway's `capacity`.
 //! - `row` takes one through the lifecycle, again and again until it has an answer.
 //! - `backlog` tells the autoscaler of rows that would miss their window.
 
 mod backlog;
+mod budgets;
+mod capacity;
 pub mod files;
 mod input;
 pub mod jobs;

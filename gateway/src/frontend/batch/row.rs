@@ -1,6 +1,7 @@
 //! One row of a batch, through the same lifecycle as any request. Where a client would be told to come
 //! back, the row does.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -86,6 +87,7 @@ impl Watcher for Mutex<Progress> {
             return;
         }
         progress.lane.running.fetch_add(1, Relaxed);
+        progress.lane.forecast.lock().learn(record);
         let refill = |BucketLevel { rate, level }| rate.wait(level, BUCKET_LEFT * rate.burst);
         let waits = [record.quota.requests, record.quota.tokens].into_iter().flatten().map(refill);
         progress.lane.throttle.pause(waits.fold(0.0, f64::max) - record.waited.as_secs_f64());
@@ -98,6 +100,7 @@ impl Watcher for Mutex<Progress> {
         let progress = &mut *self.lock();
         if std::mem::take(&mut progress.has_started) {
             progress.lane.running.fetch_sub(1, Relaxed);
+            progress.lane.forecast.lock().learn(record);
         }
         if [Reason::RateRequests, Reason::RateTokens].iter().any(|it| it.code() == outcome.0) {
             progress.lane.throttle.pause(record.retry_after.unwrap_or(0.0));
@@ -144,17 +147,38 @@ async fn attempt(
     Attempt { status, request_id, reply: reply.ok().map(|reply| reply.to_bytes()) }
 }
 
+/// `None` if its lane has stopped first. An attempt that has started by then is allowed to finish.
 pub async fn run(
     lane: Arc<Lane>,
     route: Route,
     row: Row,
     place: Option<OwnedSemaphorePermit>,
-) -> RowResult {
-    let (frontend, batch) = (&lane.runner.frontend, &lane.batch);
-    let (origin, body) = (Origin::named(&batch.key_origin), Bytes::from(row.body));
+) -> Option<RowResult> {
     let progress =
         Progress { lane: lane.clone(), place, turn: None, has_started: false, ending: None };
-    let (progress, mut failures, mut is_retry) = (Arc::new(Mutex::new(progress)), 0, false);
+    let progress = Arc::new(Mutex::new(progress));
+    let mut attempts = pin!(until_answered(&lane, route, row, &progress));
+    tokio::select! {
+        biased;
+        () = lane.stopped.cancelled() => {}
+        result = &mut attempts => return result,
+    }
+    let is_under_way = {
+        let progress = progress.lock();
+        progress.has_started || progress.ending.is_some()
+    };
+    if is_under_way { attempts.await } else { None }
+}
+
+async fn until_answered(
+    lane: &Lane,
+    route: Route,
+    row: Row,
+    progress: &Arc<Mutex<Progress>>,
+) -> Option<RowResult> {
+    let (frontend, batch) = (&lane.runner.frontend, &lane.batch);
+    let (origin, body) = (Origin::named(&batch.key_origin), Bytes::from(row.body));
+    let (mut failures, mut is_retry) = (0, false);
     loop {
         let turn = lane.throttle.wait().await;
         let found = frontend.caller_named(origin, (&batch.tenant, &batch.key));
@@ -171,7 +195,7 @@ pub async fn run(
         record.watcher = Some(progress.clone());
         record.client_id = Some(format!("{}:{}", batch.id, row.line));
         let Attempt { status, request_id, reply } =
-            attempt(&lane, route, found, (body.clone(), is_retry), record).await;
+            attempt(lane, route, found, (body.clone(), is_retry), record).await;
 
         let Ending { outcome, retry_after, charge } =
             progress.lock().ending.take().unwrap_or(UNFINISHED);
@@ -203,8 +227,11 @@ pub async fn run(
                     "The model server broke off its reply.",
                 ),
             };
-            return RowResult { line: row.line, is_success, text, charge };
+            return Some(RowResult { line: row.line, is_success, text, charge });
         };
+        if lane.stopped.is_cancelled() {
+            return None;
+        }
         // It waits in the place of a new row, so that a backend which fails everything uses up few rows.
         if progress.lock().place.is_none() {
             let place = lane.place(body.len()).await;

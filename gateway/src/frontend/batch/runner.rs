@@ -14,6 +14,8 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::backlog::Pace;
+use super::budgets::Reservations;
+use super::capacity::Capacity;
 use super::lane::Lane;
 use crate::frontend::Frontend;
 use crate::lifecycle::Origin;
@@ -33,9 +35,9 @@ const RECENT: i64 = 20;
 pub struct Runner {
     pub(super) frontend: Arc<Frontend>,
     pub(super) store: Arc<Store>,
-    /// Rows take from this until their result is written. It serves lanes in turn.
-    pub(super) capacity: Arc<Semaphore>,
-    pub(super) max_capacity: u32,
+    /// Rows take from this until their result is written.
+    pub(super) capacity: Arc<Capacity>,
+    pub(super) reservations: Arc<Reservations>,
     pub(super) validations: Semaphore,
     view: Mutex<View>,
 }
@@ -65,15 +67,13 @@ struct State {
     polled_at: Option<Instant>,
     renewed_at: Time,
     failed_at: Time,
-    /// How many gateways hold a lease.
-    gateways: f64,
 }
 
 impl Runner {
     pub fn new(frontend: Arc<Frontend>, store: Arc<Store>, max_capacity: u32) -> Arc<Self> {
-        let capacity = Arc::new(Semaphore::new(max_capacity as usize));
+        let (capacity, reservations) = (Capacity::new(max_capacity), Arc::default());
         let (validations, view) = (Semaphore::new(VALIDATIONS), Mutex::default());
-        Arc::new(Self { frontend, store, capacity, max_capacity, validations, view })
+        Arc::new(Self { frontend, store, capacity, reservations, validations, view })
     }
 
     pub fn view(&self) -> View {
@@ -107,7 +107,10 @@ impl Runner {
             if now - state.failed_at > LEASE {
                 self.store.free_abandoned_rows(now).await?;
             }
-            (state.gateways, state.renewed_at) = (self.store.gateways(now).await? as f64, now);
+            state.renewed_at = now;
+        }
+        if !open.is_empty() {
+            self.reservations.gateways.store(self.store.gateways(now).await? as u64, Relaxed);
         }
         self.assign_lanes(now, state, &open);
         let late = self.report_backlog(now, state, &open);
@@ -154,8 +157,8 @@ impl Runner {
     fn report_backlog(&self, now: Time, state: &mut State, open: &[Batch]) -> usize {
         let since =
             state.polled_at.replace(Instant::now()).map_or(Duration::ZERO, |at| at.elapsed());
-        let (uptime, gateways) =
-            (self.frontend.lifecycle.scheduler.uptime(), state.gateways.max(1.0));
+        let uptime = self.frontend.lifecycle.scheduler.uptime();
+        let gateways = self.reservations.gateways.load(Relaxed).max(1) as f64;
         let (mut paces, mut behind, mut late) = (HashMap::default(), HashMap::default(), 0);
         for batch in open.iter().filter(|batch| batch.status == Status::InProgress) {
             let mut pace = state.paces.remove(&batch.id).unwrap_or_default();
