@@ -44,8 +44,17 @@ class Tgi(Engine):
         }
         self.reply(pages.get(self.path, ""))
 
+    def chat(self, body):
+        message = {"role": "assistant", "content": f"I am {body['model']}"}
+        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}
+        usage = {"prompt_tokens": 5, "completion_tokens": 3, "total_tokens": 8}
+        about = {"id": "", "object": "chat.completion", "created": 1, "system_fingerprint": "3"}
+        self.reply({**about, "model": "org/m", "choices": [choice], "usage": usage})
+
     def do_POST(self):
         body = self.body()
+        if self.path == "/v1/chat/completions":
+            return self.chat(body)
         assert self.path == "/"
         tokens = [{"id": 1, "text": it, "logprob": -0.5, "special": False} for it in ("a", " b")]
         details = {"finish_reason": "length", "generated_tokens": 2, "seed": None}

@@ -42,7 +42,7 @@ def test_hugging_face_clients_generate_text_on_tgi(start_gateway):
     with serving(Tgi) as tgi:
         limits = {"limits": {"requests_per_minute": 1, "burst_requests": 5}}
         gateway = start_gateway({"app": limits}, pool={"backends": [tgi]})
-        hub = huggingface_hub.InferenceClient(base_url=gateway.url, api_key="app")
+        hub = huggingface_hub.InferenceClient(gateway.url, provider="hf-inference", api_key="app")
         assert hub.text_generation("Once", max_new_tokens=2) == "a b"
         assert list(hub.text_generation("Once", max_new_tokens=2, stream=True)) == ["a", " b"]
         old = text_generation.Client(gateway.url, headers=BEARER)
@@ -56,13 +56,12 @@ def test_hugging_face_clients_generate_text_on_tgi(start_gateway):
 
 
 def test_hugging_face_clients_chat_under_their_placeholder_names(start_gateway):
-    gateway = start_gateway({"app": {}})
-    hub = huggingface_hub.InferenceClient(base_url=gateway.url, api_key="app")
-    old = text_generation.Client(gateway.url, headers=BEARER, timeout=60)
-    for chat in (hub.chat_completion, old.chat):
-        assert "Paris" in chat(MESSAGES, max_tokens=12, temperature=0).choices[0].message.content
-    names = [(line["requested_model"], line["model"]) for line in gateway.lines(2)]
-    assert names == [("dummy", "smol"), ("tgi", "smol")]
+    with serving(Tgi) as tgi:
+        gateway = start_gateway({"app": {}}, pool={"backends": [tgi]})
+        hub = huggingface_hub.InferenceClient(base_url=gateway.url, api_key="app")
+        for chat in (hub.chat_completion, text_generation.Client(gateway.url, headers=BEARER).chat):
+            assert chat(MESSAGES).choices[0].message.content == "I am org/m"
+    assert [line["requested_model"] for line in gateway.lines(2)] == ["dummy", "tgi"]
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ const SHORTAGES = {
 
 /** @type {Record<string, Advice>} */
 const OUTCOMES = {
-  unknown: ["Cannot tell yet: it would wait, and no backend has been timed", "Look again once replies have ended."],
+  unknown: ["Cannot tell: it would wait, and came before any reply had ended", "Look again after a longer run."],
   rate_limit_requests: ["It is over a limit on requests", "Raise `requests_per_minute`."],
   rate_limit_tokens: ["It is over a limit on tokens", "Raise `tokens_per_minute`."],
   rate_limit_concurrency: ["It is at its own cap", "Raise `max_concurrency`."],

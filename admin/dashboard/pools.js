@@ -3,7 +3,7 @@
 import { adviceOnBottleneck } from "./advice.js";
 import { chart } from "./chart.js";
 import { amount, clock, duration, gauge, make, NONE, panel, percent, prose, table } from "./elements.js";
-import { stateOf, toneOf, worstFirst } from "./verdict.js";
+import { attainmentOf, stateOf, toneOf, worstFirst } from "./verdict.js";
 
 /** @import { Backend, BackendEvent, History, Overview, PoolSummary, Traffic } from "./overview.js" */
 
@@ -25,7 +25,7 @@ export function poolList({ pools, pool: chosen }) {
     ["Pool", link, "name"],
     ["Backends up", ({ up, backends }) => `${up} of ${backends}`, "figure"],
     ["Requests", ({ tally }) => amount(tally.requests), "figure"],
-    ["In time", ({ attainment }) => (attainment == null ? NONE : percent(attainment)), "figure"],
+    ["In time", (pool) => (attainmentOf(pool) == null ? NONE : percent(attainmentOf(pool) ?? 0)), "figure"],
     ["Waiting", ({ waiting }) => amount(waiting), "figure"],
     ["Preemptions", ({ preemptions }) => amount(preemptions), "figure"],
     ["State", (pool) => make("span", toneOf(pool), ...stateOf(pool))],

@@ -3,7 +3,7 @@
 import { adviceOn, adviceOnBottleneck } from "./advice.js";
 import { amount, clock, duration, make, NONE, panel, prose, table } from "./elements.js";
 import { read } from "./poll.js";
-import { reason, who } from "./verdict.js";
+import { poolOf, reason, who } from "./verdict.js";
 
 /** @import { EndedRequest, Overview, Step } from "./overview.js" */
 
@@ -12,15 +12,15 @@ const MAX_RECENT = 12;
 const WAITS = { concurrency: "its own cap is reached", no_backend: "no backend is up" };
 
 /** @type {(overview: Overview) => HTMLElement} */
-export function recent({ recent }) {
+export function recent({ recent, pools }) {
   const rows = table(recent.slice(0, MAX_RECENT), "None since the gateway started.", [
     ["Time", (cause) => clock(cause.time), "brief"],
     ["Tenant / key", who, "name"],
     ["Pool", (cause) => cause.pool ?? NONE, "name"],
     ["Requests", (cause) => amount(cause.requests), "figure"],
-    ["Why", (cause) => make("span", "", cause.dry_run ? "Would be refused: " : "", reason(cause))],
+    ["Why", (cause) => make("span", "", cause.dry_run ? "Predicted: " : "", reason(cause, poolOf(cause, pools)))],
     ["Retry after", (cause) => duration(cause.retry_after), "figure"],
-    ["First request id", (cause) => make("code", "", cause.id ?? NONE)],
+    ["First request id", (cause) => make("code", "", cause.id ?? NONE), "brief"],
   ]);
   return panel("Recent refusals and failures", "", rows);
 }

@@ -13,7 +13,7 @@ const MAX_POOL_NOTICES = 2;
 
 /** A pool with no backend up serves nothing, unless it is scaled to zero and nobody has asked for it.
  * @type {(pool: PoolSummary) => number | null} */
-const attainmentOf = ({ up, backends, tally, waiting, attainment }) =>
+export const attainmentOf = ({ up, backends, tally, waiting, attainment }) =>
   up === 0 && backends + tally.requests + waiting > 0 ? 0 : attainment;
 
 /** @type {(pool: PoolSummary) => boolean} */
@@ -92,6 +92,9 @@ export function tiles({ traffic, dry_run, pools }) {
 /** @type {(cause: Pick<Cause, "tenant" | "key">) => string} */
 export const who = ({ tenant, key }) => (tenant == null ? "(unknown)" : `${tenant} / ${key}`);
 
+/** @type {(cause: Cause, pools: PoolSummary[]) => PoolSummary | undefined} */
+export const poolOf = (cause, pools) => pools.find((pool) => pool.name === cause.pool);
+
 /** @type {(cause: Cause, pool?: PoolSummary) => HTMLElement} */
 export function reason(cause, pool) {
   const detail = cause.code.startsWith("backend_") ? cause.backend : cause.code.startsWith("model_") && cause.model;
@@ -101,13 +104,12 @@ export function reason(cause, pool) {
 
 /** @type {(causes: Cause[], pools: PoolSummary[], otherwise: string) => HTMLElement} */
 function causeTable(causes, pools, otherwise) {
-  const poolOf = (/** @type {Cause} */ cause) => pools.find((pool) => pool.name === cause.pool);
   return table(causes, otherwise, [
     ["Tenant / key", (cause) => make("strong", "", who(cause)), "name"],
     ["Pool, class", (cause) => [cause.pool, cause.class].filter(Boolean).join(", ") || NONE, "name"],
     ["Requests", (cause) => amount(cause.requests), "figure"],
-    ["Why", (cause) => reason(cause, poolOf(cause))],
-    ["What to change", (cause) => prose(adviceOn(cause, poolOf(cause))[1] || NONE)],
+    ["Why", (cause) => reason(cause, poolOf(cause, pools))],
+    ["What to change", (cause) => prose(adviceOn(cause, poolOf(cause, pools))[1] || NONE)],
   ]);
 }
 

@@ -75,6 +75,22 @@ impl Account {
         self.waiting > 0 || self.running > 0
     }
 
+    /// The buckets of all `gateways` together, of which this one's are a share.
+    pub fn whole_quota(&self, now: Seconds, gateways: u32) -> Quota {
+        let (limits, own) = (*self.limits, self.quota(now));
+        let whole = |own: Option<BucketLevel>, rate: Option<Rate>| {
+            let (own, rate) = own.zip(rate)?;
+            Some(BucketLevel { rate, level: (own.level * f64::from(gateways)).min(rate.burst) })
+        };
+        Quota {
+            requests: whole(
+                own.requests,
+                Rate::new(limits.requests_per_minute, limits.burst_requests),
+            ),
+            tokens: whole(own.tokens, Rate::new(limits.tokens_per_minute, limits.burst_tokens)),
+        }
+    }
+
     pub fn quota(&self, now: Seconds) -> Quota {
         let meter = |bucket: &Bucket| BucketLevel { rate: bucket.rate(), level: bucket.level(now) };
         Quota {

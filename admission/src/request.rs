@@ -84,6 +84,8 @@ pub struct Grant {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DryRun {
     WouldWait,
+    /// It would wait, and came before enough was known to tell whether for too long.
+    CannotTell,
     WouldRefuse(Refusal),
 }
 

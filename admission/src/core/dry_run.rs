@@ -36,14 +36,12 @@ impl Admission {
 
     /// Predicts the fate of the pool's requests that have none yet, if its backends have been timed.
     pub(super) fn rehearse(&mut self, now: Seconds, id: PoolId) {
-        let pool = &self.pools[id];
-        let Some(mean_output) = pool.traffic.output.get().filter(|_| !pool.unrehearsed.is_empty())
-        else {
-            return;
-        };
-        if pool.capacity().is_none() {
+        if self.pools[id].unrehearsed.is_empty() {
             return;
         }
+        let slowdown = self.pools[id].slowdown(now).unwrap_or(1.0);
+        let pool = &self.pools[id];
+        let Some(mean_output) = pool.capacity().and(pool.traffic.output.get()) else { return };
         let running = self
             .requests
             .iter()
@@ -51,7 +49,6 @@ impl Admission {
             .filter_map(|(_, it)| it.run.as_ref());
         let lengths = running.map(|run| run.seen / run.job.sequences);
         let correction = self.pools[id].lengths.correction(now, mean_output, lengths);
-        let slowdown = self.pools[id].slowdown(now).unwrap_or(1.0);
         for (ticket, job) in std::mem::take(&mut self.pools[id].unrehearsed) {
             let Some(request) = self.request(ticket).filter(|it| !it.is_rehearsed) else {
                 continue;
@@ -67,6 +64,7 @@ impl Admission {
             let (arrived, key) = (request.arrived, request.entry.key);
             let prediction = match self.rehearsal.arrive(arrived, entrant) {
                 Fate::Runs => None,
+                Fate::Waits if arrived < now => Some(DryRun::CannotTell),
                 Fate::Waits => Some(DryRun::WouldWait),
                 Fate::Refused(reason, cap) => {
                     // Enforcing would not have charged its buckets.
@@ -116,6 +114,7 @@ impl Admission {
                 .of(entry.key)
                 .map(|it| it.limits.max_concurrency.map(|cap| cap.div_ceil(gateways))),
             patience: ttft.fold(request.timeout_at - request.arrived, f64::min),
+            standing: self.standing_wait(pool, entry.class),
             alone: alone.min(slots / per_second),
             crowded: slowdown * slots / per_second,
             slots: slots as usize,

@@ -105,14 +105,7 @@ impl Admission {
         let Some((wait, _)) = self.predicted_wait(now, pool, entry) else { return false };
         let queue = &pool.queue.classes[entry.class];
         let shed_within = |time| queue.drain.last_shed.is_some_and(|at| now - at < time);
-        // The same bound for long and short prompts, or the long would never get in.
-        let timeout = self.classes[entry.class].queue_timeout.seconds();
-        let ttft =
-            pool.objectives[entry.class].ttft.filter(|_| !self.classes[entry.class].best_effort);
-        let allowances = pool.usable().map(|(_, backend)| backend.pacer.first_token_allowance());
-        let allowance = allowances.reduce(f64::min).unwrap_or(0.0);
-        let spare = |ttft: Seconds| (ttft * QUEUE_PART_OF_TTFT - allowance).max(0.0);
-        let standing = STANDING_QUEUE * ttft.map_or(timeout, |ttft| timeout.min(spare(ttft)));
+        let standing = self.standing_wait(pool, entry.class);
         let crowded =
             shed_within(SHEDDING_LASTS) && wait > standing && queue.work_ahead(entry) > 0.0;
         let doubt = match (
@@ -124,6 +117,17 @@ impl Admission {
             (false, None) => return false,
         };
         crowded || now + wait / doubt > self.deadline(request)
+    }
+
+    /// The longest wait that is accepted while the class is shedding. It is the same for long and short prompts,
+    /// or the long would never get in.
+    pub(super) fn standing_wait(&self, pool: &Pool, class: usize) -> Seconds {
+        let timeout = self.classes[class].queue_timeout.seconds();
+        let ttft = pool.objectives[class].ttft.filter(|_| !self.classes[class].best_effort);
+        let allowances = pool.usable().map(|(_, backend)| backend.pacer.first_token_allowance());
+        let allowance = allowances.reduce(f64::min).unwrap_or(0.0);
+        let spare = |ttft: Seconds| (ttft * QUEUE_PART_OF_TTFT - allowance).max(0.0);
+        STANDING_QUEUE * ttft.map_or(timeout, |ttft| timeout.min(spare(ttft)))
     }
 
     /// How long until `entry` would be dispatched, and the work its class drains a second.

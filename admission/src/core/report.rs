@@ -30,7 +30,7 @@ pub struct AccountState {
     pub running: u64,
     pub waiting: u64,
     pub cap: Option<u32>,
-    /// With several gateways, this one's share.
+    /// With several gateways, that of them all, as this one last heard.
     pub quota: Quota,
 }
 
@@ -66,7 +66,7 @@ impl Admission {
             running: account.running.into(),
             waiting: account.waiting.into(),
             cap: account.limits.max_concurrency,
-            quota: account.quota(now),
+            quota: account.whole_quota(now, self.sharing.gateways()),
         };
         let wanted =
             self.accounts.tenants.listed().filter(|(_, it)| it.account.in_use() || also(&it.name));
@@ -99,7 +99,7 @@ impl Admission {
             let refusal = match request.dry_run.filter(|_| self.dry_run)? {
                 DryRun::WouldRefuse(refusal) => Some(refusal),
                 DryRun::WouldWait if request.is_rehearsed => return None,
-                DryRun::WouldWait => None,
+                DryRun::WouldWait | DryRun::CannotTell => None,
             };
             Some(Prediction {
                 tenant: self.accounts.tenants[request.entry.tenant].name.clone(),

@@ -32,8 +32,10 @@ impl Pacer {
     /// and never many more tokens than now, the cause is its KV cache and not its slots.
     pub(super) fn found_limit(&mut self, running: f64) {
         let (now, tokens) = (self.engine.now(), self.engine.started_commitment());
+        // Requests that reach the engine out of order look like more running than there are.
+        let most_run = self.slots.proven().min(self.most_reported.unwrap_or(f64::INFINITY));
         let is_kv = self.kv_tokens.is_none()
-            && running < self.slots.proven() * (1.0 - TUNING.probe_size)
+            && running < most_run * (1.0 - TUNING.probe_size)
             && tokens > self.context.proven() * TUNING.kv_nearly_full;
         match is_kv {
             true => self.context.queued(now, tokens),

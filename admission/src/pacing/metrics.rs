@@ -25,6 +25,7 @@ impl Pacer {
         let Some(waiting) = report.waiting.filter(|_| !self.is_report_stale) else { return };
         self.reported_at = now;
         let running = report.running.unwrap_or((load - waiting).max(0.0));
+        self.most_reported = Some(running.max(self.most_reported.unwrap_or(0.0)));
         // The page may cover other clients too, or only one of the engines behind the URL. Then
         // only its proportions apply to our requests.
         let running_part = if waiting > 0.0 { running / (running + waiting) } else { 1.0 };

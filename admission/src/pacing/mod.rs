@@ -55,6 +55,8 @@ pub(crate) struct Pacer {
     /// Output tokens per token counted in a stream. It is over 1 if chunks carry several.
     tokens_per_count: Average<16>,
     last_report: EngineReport,
+    /// The most sequences that its metrics have shown running.
+    most_reported: Option<f64>,
     /// When the metrics last showed as many waiters as there were requests still to start.
     all_waiting_at: Seconds,
     /// Whether that report only repeated the one before, although requests were in flight.

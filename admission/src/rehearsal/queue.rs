@@ -4,7 +4,7 @@
 //! plays the same arrivals against slots and caps, with each request's time taken from the learned costs. What
 //! it refuses takes no room from those that follow. Each verdict is given on arrival, from the work ahead.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 
@@ -28,6 +28,8 @@ pub(crate) struct Entrant {
     pub caps: [Option<u32>; 2],
     /// The longest that it may wait.
     pub patience: Seconds,
+    /// The same behind other waiters, once its class has been refused and its queue has not emptied since.
+    pub standing: Seconds,
     /// How long it runs on an idle pool, and on a full one.
     pub alone: Seconds,
     pub crowded: Seconds,
@@ -49,6 +51,8 @@ struct PoolState {
     waiting: Vec<Entrant>,
     /// The work that each class and tenant has been given while others waited, over its weight.
     counters: HashMap<(usize, TenantId), f64>,
+    /// The classes that have been refused, and have had waiters ever since.
+    shedding: BTreeSet<usize>,
     /// By class: the slots that it has lately used, and when that was last worked out.
     loads: Vec<(f64, Seconds)>,
 }
@@ -89,7 +93,17 @@ impl Rehearsal {
         {
             return Fate::Refused(Reason::QueueFull, None);
         }
-        if !has_slot && self.wait_for_slot(now, &entrant) > entrant.patience {
+        let has_queue = waiting.iter().any(|it| it.class == entrant.class);
+        let is_shedding = has_queue && self.pools[&entrant.pool].shedding.contains(&entrant.class);
+        let patience =
+            if is_shedding { entrant.standing.min(entrant.patience) } else { entrant.patience };
+        let is_late = !has_slot && self.wait_for_slot(now, &entrant) > patience;
+        let shedding = &mut self.pools.entry(entrant.pool).or_default().shedding;
+        if !is_late && !has_queue {
+            shedding.remove(&entrant.class);
+        }
+        if is_late {
+            shedding.insert(entrant.class);
             return Fate::Refused(
                 if entrant.patience > 0.0 { Reason::Overloaded } else { Reason::QueueTimeout },
                 None,

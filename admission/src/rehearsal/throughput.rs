@@ -6,9 +6,9 @@ use std::collections::VecDeque;
 use crate::Seconds;
 use crate::pacing::Job;
 
-/// It is measured over at least the first of these, and at most the second.
-const WINDOW: [Seconds; 2] = [5.0, 20.0];
+const SHORTEST_WINDOW: Seconds = 5.0;
 const SAMPLE_INTERVAL: Seconds = 1.0;
+const MAX_SAMPLES: usize = 20;
 
 #[derive(Default)]
 pub(crate) struct Throughput {
@@ -27,11 +27,13 @@ impl Throughput {
 
     /// The mean request that the pool has served, otherwise like `typical`, and how many of those a second.
     pub fn measure(&mut self, now: Seconds, is_overfull: bool, typical: Job) -> Option<(Job, f64)> {
-        self.samples.retain(|(at, _)| is_overfull && now - at <= WINDOW[1]);
+        self.samples
+            .drain(..self.samples.len().saturating_sub(if is_overfull { MAX_SAMPLES } else { 0 }));
         if is_overfull && self.samples.back().is_none_or(|(at, _)| now - at >= SAMPLE_INTERVAL) {
             self.samples.push_back((now, self.totals));
         }
-        let &(since, before) = self.samples.front().filter(|(at, _)| now - at >= WINDOW[0])?;
+        let &(since, before) =
+            self.samples.front().filter(|(at, _)| now - at >= SHORTEST_WINDOW)?;
         let [count, fresh, cached, output] = std::array::from_fn(|at| self.totals[at] - before[at]);
         let mean =
             Job { fresh: fresh / count, cached: cached / count, output: output / count, ..typical };

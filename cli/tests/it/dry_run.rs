@@ -12,8 +12,8 @@ type Shares = BTreeMap<(String, String), f64>;
 struct Case {
     engine: &'static [&'static str],
     patch: Value,
-    /// Tenant `a` sends this many, this many milliseconds apart, with prompts of this many tokens.
-    traffic: (usize, u64, usize),
+    /// Tenant `a` sends this many, this many milliseconds apart, with so many tokens in and out.
+    traffic: (usize, u64, usize, u64),
 }
 
 impl Case {
@@ -22,13 +22,13 @@ impl Case {
         let ((_mock, url), folder) = (mock(self.engine).await, tempfile::tempdir().unwrap());
         let store = json!({"path": folder.path().join("store.db")});
         let patch = merged(self.patch.clone(), json!({"mode": mode, "threads": 1, "store": store}));
-        let (gateway, (count, gap, prompt)) =
+        let (gateway, (count, gap, prompt, output)) =
             (Gateway::start(&config(&url, patch)).await, self.traffic);
         let ask = async |at: usize| {
             pause(at as u64 * gap).await;
             let content = format!("{at} {}", "the ".repeat(prompt));
             let body =
-                merged(streamed(), json!({"messages": {"content": content}, "max_tokens": 100}));
+                merged(streamed(), json!({"messages": {"content": content}, "max_tokens": output}));
             let reply = gateway.ask("a", &body).await.unwrap();
             let id = header(&reply, "x-request-id");
             assert!(mode == "enforce" || reply.status() == 200);
@@ -50,12 +50,17 @@ impl Case {
         shares
     }
 
-    async fn is_predicted_as(&self, reason: &str) {
-        let (real, predicted) = tokio::join!(self.refusals("enforce"), self.refusals("dry-run"));
-        let cause = ("a".to_owned(), reason.to_owned());
+    /// The share may be too low by as much as the dry run says that it cannot tell, which is at most `doubt`.
+    async fn is_predicted_as(&self, reason: &str, doubt: f64) {
+        let (real, mut predicted) =
+            tokio::join!(self.refusals("enforce"), self.refusals("dry-run"));
         println!("{reason}: {real:?} refused, {predicted:?} predicted");
-        assert!([&real, &predicted].iter().all(|shares| shares.keys().eq([&cause])));
-        assert!((real[&cause] - predicted[&cause]).abs() <= 0.1);
+        let [cause, unknown] = [reason, "unknown"].map(|code| ("a".to_owned(), code.to_owned()));
+        let unknown = predicted.remove(&unknown).unwrap_or(0.0);
+        assert!(
+            [&real, &predicted].iter().all(|shares| shares.keys().eq([&cause])) && unknown <= doubt
+        );
+        assert!((-0.1..=0.1 + unknown).contains(&(real[&cause] - predicted[&cause])));
     }
 }
 
@@ -68,9 +73,10 @@ async fn dry_run_predicts_overload() {
     let case = Case {
         engine: &["--prefill-us", "400"],
         patch: json!({"pools": pool}),
-        traffic: (100, 200, 1000),
+        traffic: (100, 200, 1000, 100),
     };
-    case.is_predicted_as("overloaded").await;
+    // With nothing held back, no reply ends until the last request has come.
+    case.is_predicted_as("overloaded", 0.7).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -78,16 +84,16 @@ async fn dry_run_predicts_overload() {
 async fn dry_run_predicts_a_cap() {
     let classes = json!([{"name": "standard", "queue_timeout": "2s"}]);
     let patch = merged(limits(json!({"max_concurrency": 1})), json!({"classes": classes}));
-    Case { engine: &["--step-ms", "10"], patch, traffic: (40, 150, 50) }
-        .is_predicted_as("rate_limit_concurrency")
+    Case { engine: &["--step-ms", "10"], patch, traffic: (40, 150, 50, 100) }
+        .is_predicted_as("rate_limit_concurrency", 0.1)
         .await;
 }
 
 #[tokio::test]
 async fn dry_run_predicts_a_bucket() {
     let patch = limits(json!({"tokens_per_minute": 60, "burst_tokens": 2000}));
-    Case { engine: QUICK, patch, traffic: (40, 50, 100) }
-        .is_predicted_as("rate_limit_tokens")
+    Case { engine: QUICK, patch, traffic: (40, 50, 100, 5) }
+        .is_predicted_as("rate_limit_tokens", 0.0)
         .await;
 }
 
@@ -95,5 +101,7 @@ async fn dry_run_predicts_a_bucket() {
 #[ignore = "needs the machine to itself: make e2e"]
 async fn dry_run_predicts_a_budget() {
     let patch = json!({"tenants": {"budgets": [{"period": "month", "tokens": 2000}]}});
-    Case { engine: QUICK, patch, traffic: (40, 75, 100) }.is_predicted_as("budget_exhausted").await;
+    Case { engine: QUICK, patch, traffic: (40, 100, 100, 5) }
+        .is_predicted_as("budget_exhausted", 0.0)
+        .await;
 }

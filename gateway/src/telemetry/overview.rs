@@ -77,7 +77,7 @@ fn causes<'a>(
     let running = running.iter().filter(|_| is_predicted).map(|Prediction { tenant, key, class, pool, refusal }| {
         json!({
             "tenant": tenant, "key": key, "class": class, "pool": pool, "dry_run": true, "requests": 1,
-            "code": refusal.map_or("unknown", |it| it.reason.code()),
+            "code": refusal.map_or(Outcome::CANNOT_TELL.0, |it| it.reason.code()),
             "limit": refusal.and_then(|it| it.limit), "bottleneck": refusal.and_then(|it| it.bottleneck),
         })
     });
@@ -118,7 +118,7 @@ impl Tally {
         let is_missing = result.status == Some(404);
         self.shortfalls +=
             count(!result.is_dry_run && (SHORTFALLS.contains(&result.outcome.0) || is_missing));
-        self.would_refuse += count(result.is_dry_run);
+        self.would_refuse += count(result.is_dry_run && result.outcome != Outcome::CANNOT_TELL);
         self.tokens = self.tokens.saturating_add(*tokens);
         self
     }
@@ -129,7 +129,6 @@ fn tenants<'a>(
     live: &Live,
     groups: impl Iterator<Item = &'a Group>,
     last_seen: &BTreeMap<Arc<str>, DateTime<Utc>>,
-    gateways: f64,
 ) -> Value {
     let mut tallies = HashMap::<&str, Tally>::default();
     for (name, group) in groups.filter_map(|group| Some((tenant(group)?, group))) {
@@ -145,7 +144,7 @@ fn tenants<'a>(
         )
     });
     let bucket = |bucket: Option<BucketLevel>| {
-        bucket.map(|it| json!({"left": (it.level * gateways).floor(), "of": it.rate.burst * gateways, "refilled_in": it.rate.wait(it.level, 0.0)}))
+        bucket.map(|it| json!({"left": it.level.floor(), "of": it.rate.burst, "refilled_in": it.rate.wait(it.level, 0.0)}))
     };
     let limits = |it: &AccountState| json!({"name": it.name, "running": it.running, "cap": it.cap, "requests": bucket(it.quota.requests), "tokens": bucket(it.quota.tokens)});
     let rows = tenants.iter().take(MAX_TENANTS).map(|TenantState { account, weight, keys }| {
@@ -245,7 +244,7 @@ impl Telemetry {
         overview["causes"] = causes(groups.clone(), &live.predictions, false);
         overview["predictions"] = causes(groups.clone(), &live.predictions, true);
         overview["tokens"] = groups.clone().map(|group| group.tokens as f64).sum::<f64>().into();
-        overview["tenants"] = tenants(live, groups, &last_seen, gateways.into());
+        overview["tenants"] = tenants(live, groups, &last_seen);
         overview
     }
 }

@@ -34,6 +34,7 @@ impl Outcome {
     pub const BUDGET_EXHAUSTED: Self = Self("budget_exhausted");
     /// Only as a dry run's prediction: the request would have waited, and then run.
     pub const WOULD_QUEUE: Self = Self("queued");
+    pub const CANNOT_TELL: Self = Self("unknown");
 
     /// Whether the request was not served, and its client did not leave first.
     pub fn is_failure(self) -> bool {
@@ -206,6 +207,7 @@ impl Record {
             .filter(|_| self.dry_run.is_none_or(|earlier| earlier == Outcome::WOULD_QUEUE))
         {
             Some(DryRun::WouldWait) => self.dry_run = Some(Outcome::WOULD_QUEUE),
+            Some(DryRun::CannotTell) => self.dry_run = Some(Outcome::CANNOT_TELL),
             Some(DryRun::WouldRefuse(refusal)) => {
                 self.dry_run = Some(Outcome(refusal.reason.code()));
                 (self.limit, self.bottleneck) = (refusal.limit, refusal.bottleneck);

@@ -136,7 +136,7 @@ impl Timeline {
             count(|result| result.outcome == Outcome::OK || result.is_dry_run),
             count(|result| result.outcome.is_refusal() && !result.is_dry_run),
             count(|result| result.outcome.0.starts_with("backend_")),
-            count(|result| result.is_dry_run),
+            count(|result| result.is_dry_run && result.outcome != Outcome::CANNOT_TELL),
         ];
         let [offered, served, refused, failed, would_refuse] =
             counts.map(|count| (count as f64 / span * 10.0).round() / 10.0);

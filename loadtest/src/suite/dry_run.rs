@@ -8,9 +8,6 @@ use crate::score::Outcome;
 use crate::traffic::Kind;
 
 const SEEDS: u64 = 3;
-/// The one case that misses ten points, and by how much it is out. Replies that are not streamed show their length
-/// only at their end, and on an overloaded engine the long ones end late.
-const KNOWN_MISS: (&str, f64) = ("Documents, unstreamed", 0.107);
 
 /// The share of requests that enforcing refuses, and the share that a dry run says it would.
 fn refused_and_predicted(trial: &Trial) -> [f64; 2] {
@@ -63,10 +60,8 @@ fn a_dry_run_predicts_the_share_refused_to_within_ten_points() {
             let line = format!("{kind:?}, {case}: {refused:.3} refused, {predicted:.3} predicted");
             println!("{line}");
             let is_false_all_clear = refused > 0.02 && predicted == 0.0;
-            let allowed = if line.starts_with(KNOWN_MISS.0) { KNOWN_MISS.1 } else { 0.1 };
-            misses.extend(
-                ((refused - predicted).abs() > allowed || is_false_all_clear).then_some(line),
-            );
+            misses
+                .extend(((refused - predicted).abs() > 0.1 || is_false_all_clear).then_some(line));
         }
     }
     assert!(misses.is_empty(), "{misses:#?}");
