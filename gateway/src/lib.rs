@@ -18,4 +18,4 @@ mod upstream;
 
 pub use server::{Addresses, Launch, serve, verify};
 #[cfg(feature = "fuzz")]
-pub use upstream::fuzz_engine_metrics;
+pub use {frontend::fuzz_batch_input, upstream::fuzz_engine_metrics};

@@ -34,6 +34,8 @@ use tower_http::cors::CorsLayer;
 use self::auth::FailureLimiter;
 pub use self::auth::Keys;
 pub use self::batch::Runner;
+#[cfg(feature = "fuzz")]
+pub use self::batch::fuzz_batch_input;
 use self::directory::Directory;
 pub use self::head::{MAX_HEADER_BYTES, check as check_head};
 pub use self::jwt::Provider;

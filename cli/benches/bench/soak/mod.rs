@@ -9,7 +9,7 @@ use std::io::{BufRead, BufReader};
 use std::time::{Duration, Instant};
 
 use self::clients::Seen;
-use self::site::{Site, Size};
+use self::site::{JOBS, Site, Size};
 use crate::cpu::cpu_micros;
 use crate::harness::*;
 use crate::{median, print_table};
@@ -24,6 +24,8 @@ struct Findings {
     /// Requests without exactly one outcome, or with another than their client saw.
     wrong: usize,
     reloads: f64,
+    preemptions: f64,
+    rows: usize,
     most_waiting: f64,
     /// In MiB: the median of the second quarter of the run and of the last, and the peak.
     memory: [f64; 3],
@@ -37,11 +39,14 @@ fn audit(site: &Site, seen: &[Seen]) -> (BTreeMap<String, usize>, usize) {
     let (mut logged, mut outcomes) = (vec![Vec::new(); seen.len()], BTreeMap::new());
     for line in BufReader::new(std::fs::File::open(&site.log).unwrap()).lines() {
         let line: Value = line.unwrap().parse().unwrap();
-        let number: usize = line["client_request_id"].as_str().unwrap().parse().unwrap();
         let outcome = line["outcome"].as_str().unwrap();
+        *outcomes.entry(outcome.to_owned()).or_default() += 1;
+        if line["tenant"] == JOBS {
+            continue;
+        }
+        let number: usize = line["client_request_id"].as_str().unwrap().parse().unwrap();
         let was_cut = ["client_timeout", "request_timeout"].contains(&outcome);
         logged[number].push((line["status"].as_u64(), was_cut));
-        *outcomes.entry(outcome.to_owned()).or_default() += 1;
     }
     let wrong = seen.iter().zip(&logged).filter(|(seen, logged)| match seen {
         Seen::Reply(status) => !matches!(logged[..], [(own, _)] if own == Some(u64::from(*status))),
@@ -78,7 +83,15 @@ async fn soak(size: Size, length: Duration) -> Findings {
         site.disturb(turn as usize).await;
     }
     let seen = clients.await.unwrap();
+    let rows = site.end_batches().await;
     site.gateway.settled().await;
+    eventually("usage to be the tokens served", async || {
+        let [_, input, output] = site.gateway.stored_usage().await;
+        let served =
+            async |kind| site.gateway.metric("tokens_total", &[("kind", kind)]).await as u64;
+        ([input, output] == [served("prompt").await, served("output").await]).then_some(())
+    })
+    .await;
     let (cpu_each, after) = ((cpu_micros(id) - cpu) / seen.len() as f64, descriptors().await);
     let (outcomes, wrong) = audit(&site, &seen);
     assert_eq!(
@@ -92,6 +105,8 @@ async fn soak(size: Size, length: Duration) -> Findings {
         outcomes,
         wrong,
         reloads: site.gateway.metric("config_reloads_total", &[]).await,
+        preemptions: site.gateway.metric("preemptions_total", &[]).await,
+        rows,
         most_waiting,
         memory: [quarter(1), quarter(3), mebibytes("VmHWM")],
         descriptors: [before, after],
@@ -111,6 +126,8 @@ pub async fn run() {
         row("Without exactly one outcome", &|run| run.wrong.to_string()),
         row("Most waiting", &|run| run.most_waiting.to_string()),
         row("Reloads", &|run| run.reloads.to_string()),
+        row("Preemptions", &|run| run.preemptions.to_string()),
+        row("Batch rows answered", &|run| run.rows.to_string()),
         row("MiB: second quarter, last, peak", &|run| format!("{:.0?}", run.memory)),
         row("Descriptors: before, after", &|run| format!("{:?}", run.descriptors)),
         row("CPU for a request, µs", &|run| format!("{:.0}", run.cpu_each)),
@@ -124,6 +141,7 @@ pub async fn run() {
     print_table(["", "Usual", "Ten times"], rows);
     for (run, size) in [(&usual, USUAL), (&large, LARGE)] {
         assert_eq!(run.wrong, 0);
+        assert!(run.preemptions > 0.0 && run.rows > 0, "nothing was preempted, or no batch moved");
         assert!(run.most_waiting >= 0.99 * size.waiting as f64, "the queue never filled");
         assert!(run.memory[1] <= 1.1 * run.memory[0], "memory grows");
         assert!(run.descriptors[1] <= run.descriptors[0] + 2, "descriptors do not return");

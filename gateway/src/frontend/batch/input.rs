@@ -208,6 +208,17 @@ impl Input {
     }
 }
 
+/// A file gives the same verdict wherever its chunks end.
+#[cfg(feature = "fuzz")]
+pub fn fuzz_batch_input(file: &[u8]) {
+    let verdict = |chunk: usize| {
+        let mut input = Input::new(Route::find("/v1/chat/completions")?, 1024);
+        file.chunks(chunk).chain([&b"\n"[..]]).for_each(|chunk| _ = input.feed(chunk));
+        Some(input.finish().map_err(|all| Vec::from_iter(all.iter().map(|it| (it.line, it.code)))))
+    };
+    assert_eq!(verdict(usize::MAX), verdict(7));
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -17,6 +17,8 @@ mod lane;
 mod row;
 mod runner;
 
+#[cfg(feature = "fuzz")]
+pub use self::input::fuzz_batch_input;
 pub use self::runner::Runner;
 use super::Tables;
 
