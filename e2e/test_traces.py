@@ -1,5 +1,6 @@
 """Traces, as a receiver built on OpenTelemetry's own protocol definitions gets them."""
 
+import gzip
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,7 @@ def over_http(exports):
         def do_POST(self):
             assert self.path == "/v1/traces"
             body = self.rfile.read(int(self.headers["content-length"]))
-            exports.append(otlp.ExportTraceServiceRequest.FromString(body))
+            exports.append(otlp.ExportTraceServiceRequest.FromString(gzip.decompress(body)))
             self.send_response(200)
             self.end_headers()
 
@@ -63,6 +64,7 @@ def export_to(monkeypatch):
     def configure(url, protocol="http/protobuf"):
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", url)
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip")
         monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "50")
 
     return configure

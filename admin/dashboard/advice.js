@@ -26,7 +26,10 @@ const SHORTAGES = {
 
 /** @type {Record<string, Advice>} */
 const OUTCOMES = {
-  unknown: ["Cannot tell: it would wait, and came before any reply had ended", "Look again after a longer run."],
+  unknown: [
+    "Cannot tell: it would wait, for a time that is not known",
+    "If the gateway has just started, look again later.",
+  ],
   rate_limit_requests: ["It is over a limit on requests", "Raise `requests_per_minute`."],
   rate_limit_tokens: ["It is over a limit on tokens", "Raise `tokens_per_minute`."],
   rate_limit_concurrency: ["It is at its own cap", "Raise `max_concurrency`."],

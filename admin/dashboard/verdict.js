@@ -126,6 +126,12 @@ export function predicted({ predictions, pools, dry_run }) {
     used.some(({ is_timed }) => !is_timed) && "Cannot tell yet for capacity and caps: the backends are being timed.",
     used.some(isLate) && "Cannot tell: objectives are being missed, so enforcing may refuse some.",
   ];
-  const otherwise = doubts.find(Boolean) || "Nobody. Set `mode: enforce` once this has seen a peak.";
-  return panel("Who would be refused", "last minute, predicted", causeTable(predictions, pools, otherwise));
+  const doubt = doubts.find(Boolean);
+  const rows = causeTable(predictions, pools, doubt || "Nobody. Set `mode: enforce` once this has seen a peak.");
+  // Where a pool's own overload is among the predictions, its missed objectives are accounted for.
+  const isExplained = (/** @type {PoolSummary} */ { name }) => predictions.some((it) => it.pool === name && !it.limit);
+  const others = used.filter((pool) => (!pool.is_timed || isLate(pool)) && !isExplained(pool));
+  const names = others.slice(0, MAX_POOL_NOTICES).map(({ name }) => name);
+  const more = predictions.length > 0 && others.length > 0 ? `Cannot tell of others, in ${names.join(", ")}.` : "";
+  return panel("Who would be refused", "last minute, predicted", make("div", "", rows, make("p", "quiet", more)));
 }

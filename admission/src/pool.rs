@@ -41,7 +41,7 @@ pub struct Pool {
     pub(crate) is_mixed: bool,
     /// Waiters with a [`Reach`](crate::Reach) of their own.
     pub(crate) narrow_waiters: u64,
-    /// In dry-run: the running requests whose fate cannot be told until its backends have been timed.
+    /// In dry-run: the requests whose fate cannot be told until its backends have been timed. Up to half have ended.
     pub(crate) unrehearsed: Vec<(Ticket, Job)>,
     pub(crate) lengths: Lengths,
     pub(crate) throughput: Throughput,

@@ -260,7 +260,6 @@ impl Admission {
             self.set_parked(ticket, true);
         } else {
             self.requests.remove(ticket.slot);
-            self.pools[pool].unrehearsed.retain(|(other, _)| *other != ticket);
             paid.inspect(|&paid| self.accounts.settle(now, entry.key, paid, 0.0, 0.0));
         }
         match reason {

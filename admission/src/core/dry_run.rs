@@ -19,14 +19,23 @@ impl Admission {
             return self.admit(now, ticket);
         };
         if let Request { is_rehearsed: false, pool, .. } = *request {
-            self.pools[pool].unrehearsed.push((ticket, job));
+            let mut unrehearsed = std::mem::take(&mut self.pools[pool].unrehearsed);
+            if unrehearsed.len() > 2 * self.requests.len() {
+                unrehearsed.retain(|&(ticket, _)| self.request(ticket).is_some());
+            }
+            unrehearsed.push((ticket, job));
+            self.pools[pool].unrehearsed = unrehearsed;
             self.rehearse(now, pool);
         }
         let request = &self.requests[ticket.slot];
-        if request.dry_run.is_none() {
+        if matches!(request.dry_run, None | Some(DryRun::WouldWait)) {
             // Whatever the model says, and before it can say anything, this shows who would wait.
             let waits = !matches!(self.place_newcomer(now, request), Placement::On(..));
-            self.requests[ticket.slot].dry_run = waits.then_some(DryRun::WouldWait);
+            // The model has all of a pool's slots, of which this request may be able to use only some.
+            let pool = &self.pools[request.pool];
+            let is_confined = pool.eligible(request).count() < pool.usable().count();
+            let prediction = if is_confined { DryRun::CannotTell } else { DryRun::WouldWait };
+            self.requests[ticket.slot].dry_run = waits.then_some(prediction).or(request.dry_run);
         }
         Verdict::Run(Grant {
             dry_run: self.requests[ticket.slot].dry_run,
@@ -58,13 +67,14 @@ impl Admission {
             // One that came before any reply had ended has only a default for its length.
             let each = if request.arrived < now { mean_output } else { job.output / job.sequences };
             let output = (each * correction).min(limit) * job.sequences.min(job.output);
-            let Some(entrant) = self.entrant(request, &Job { output, ..job }, slowdown) else {
+            let Some(entrant) = self.entrant(ticket, &Job { output, ..job }, slowdown) else {
                 continue;
             };
             let (arrived, key) = (request.arrived, request.entry.key);
             let prediction = match self.rehearsal.arrive(arrived, entrant) {
                 Fate::Runs => None,
                 Fate::Waits if arrived < now => Some(DryRun::CannotTell),
+                Fate::Unknown => Some(DryRun::CannotTell),
                 Fate::Waits => Some(DryRun::WouldWait),
                 Fate::Refused(reason, cap) => {
                     // Enforcing would not have charged its buckets.
@@ -93,7 +103,8 @@ impl Admission {
         })
     }
 
-    fn entrant(&self, request: &Request, job: &Job, slowdown: f64) -> Option<Entrant> {
+    fn entrant(&self, ticket: Ticket, job: &Job, slowdown: f64) -> Option<Entrant> {
+        let request = self.request(ticket)?;
         let (pool, entry) = (&self.pools[request.pool], request.entry);
         let (slots, per_second, alone) = pool.pace_of(job)?;
         let (class, gateways) = (&self.classes[entry.class], self.sharing.gateways());
@@ -102,6 +113,7 @@ impl Admission {
         });
         let slots = slots.round().max(1.0);
         Some(Entrant {
+            ticket,
             pool: request.pool,
             key: entry.key,
             tenant: entry.tenant,
@@ -119,6 +131,8 @@ impl Admission {
             crowded: slowdown * slots / per_second,
             slots: slots as usize,
             max_queue: pool.settings.max_queue as usize,
+            bytes: entry.bytes,
+            max_queue_bytes: pool.settings.max_queue_bytes,
         })
     }
 }

@@ -136,7 +136,9 @@ impl Admission {
                 self.release(now, ticket, run, extra, ran)
             }
         };
-        self.pools[pool].unrehearsed.retain(|(other, _)| *other != ticket);
+        if self.dry_run && matches!(ending, Ending::Rejected | Ending::Unsent) {
+            self.rehearsal.withdraw(now, pool, ticket);
+        }
         let request = self.requests.remove(ticket.slot);
         settlement.dry_run = request.dry_run;
         if let Some(paid) = request.paid {

@@ -9,14 +9,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::HashMap;
 
 use crate::registry::TenantId;
-use crate::{KeyId, PoolId, Reason, Seconds};
+use crate::{KeyId, PoolId, Reason, Seconds, Ticket};
 
 /// The load of each class is averaged over this long.
 const LOAD_MEMORY: Seconds = 10.0;
+/// Each decision reads a whole queue, so a longer one is not modelled.
+const MAX_WAITERS: usize = 2048;
 
 /// A request, and its pool as that is known when it arrives.
 #[derive(Clone, Copy)]
 pub(crate) struct Entrant {
+    pub ticket: Ticket,
     pub pool: PoolId,
     pub key: KeyId,
     pub tenant: TenantId,
@@ -35,11 +38,14 @@ pub(crate) struct Entrant {
     pub crowded: Seconds,
     pub slots: usize,
     pub max_queue: usize,
+    pub bytes: u64,
+    pub max_queue_bytes: u64,
 }
 
 pub(crate) enum Fate {
     Runs,
     Waits,
+    Unknown,
     /// With the index of the cap that is to blame, if one is.
     Refused(Reason, Option<usize>),
 }
@@ -47,7 +53,7 @@ pub(crate) enum Fate {
 #[derive(Default)]
 struct PoolState {
     running: usize,
-    /// In order of arrival. Bounded by `max_queue` and the slots.
+    /// In order of arrival. Bounded by [`MAX_WAITERS`] and the slots.
     waiting: Vec<Entrant>,
     /// The work that each class and tenant has been given while others waited, over its weight.
     counters: HashMap<(usize, TenantId), f64>,
@@ -88,10 +94,18 @@ impl Rehearsal {
         // In a full queue, the lowest class and the tenant with the most waiters make way.
         let is_ahead =
             |it: &&Entrant| it.class < entrant.class || (it.class == entrant.class && own > 0);
-        if waiting.iter().filter(is_ahead).count() >= entrant.max_queue
+        let (ahead, bytes) = waiting
+            .iter()
+            .filter(is_ahead)
+            .fold((0, entrant.bytes), |(count, bytes), it| (count + 1, bytes + it.bytes));
+        if ahead >= entrant.max_queue
+            || bytes > entrant.max_queue_bytes
             || waiting.len() >= 2 * entrant.max_queue
         {
             return Fate::Refused(Reason::QueueFull, None);
+        }
+        if waiting.len() >= MAX_WAITERS {
+            return Fate::Unknown;
         }
         let has_queue = waiting.iter().any(|it| it.class == entrant.class);
         let is_shedding = has_queue && self.pools[&entrant.pool].shedding.contains(&entrant.class);
@@ -112,6 +126,15 @@ impl Rehearsal {
         self.admit(now, &entrant);
         self.pools.entry(entrant.pool).or_default().waiting.push(entrant);
         Fate::Waits
+    }
+
+    /// Takes out a request that its backend turned down at once.
+    pub fn withdraw(&mut self, now: Seconds, pool: PoolId, ticket: Ticket) {
+        self.advance(now);
+        self.pools.entry(pool).or_default().waiting.retain(|it| it.ticket != ticket);
+        if let Some((&place, _)) = self.running.iter().find(|(_, it)| it.ticket == ticket) {
+            self.end_and_refill(now, place);
+        }
     }
 
     fn full_cap(&self, entrant: &Entrant) -> Option<usize> {
@@ -212,14 +235,18 @@ impl Rehearsal {
         count_down(&mut self.by_tenant, entrant.tenant);
     }
 
+    fn end_and_refill(&mut self, now: Seconds, place: (u64, u64)) {
+        self.end(place);
+        while let Some(next) = self.take_next() {
+            self.start(now, next);
+        }
+    }
+
     /// Ends what has run its time, and starts waiters in the room that this leaves.
     fn advance(&mut self, now: Seconds) {
         while let Some(&place) = self.running.keys().next().filter(|it| f64::from_bits(it.0) <= now)
         {
-            self.end(place);
-            while let Some(next) = self.take_next() {
-                self.start(f64::from_bits(place.0), next);
-            }
+            self.end_and_refill(f64::from_bits(place.0), place);
         }
         self.pools.retain(|_, pool| pool.running > 0 || !pool.waiting.is_empty());
     }

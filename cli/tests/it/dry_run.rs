@@ -105,3 +105,30 @@ async fn dry_run_predicts_a_budget() {
         .is_predicted_as("budget_exhausted", 0.0)
         .await;
 }
+
+#[tokio::test]
+async fn dry_run_says_that_it_cannot_tell_for_a_model_that_only_some_backends_have() {
+    let (mut first, second) = (Backend::vllm(&["m", "adapter"]).await, Backend::vllm(&["m"]).await);
+    let pool = json!({"backends": [first.url, second.url], "models": null});
+    let gateway =
+        Gateway::start(&config("", merged(one_slot(pool), json!({"mode": "dry-run"})))).await;
+    eventually("both lists", async || gateway.admin("/readyz").await.error_for_status().ok()).await;
+    let _running = (gateway.ask("a", &chat_with("adapter")), first.next().await);
+    let reply = gateway.ask("a", &chat_with("adapter"));
+    first.next().await.ok();
+    assert_eq!(header(&reply.await.unwrap(), "x-anteroom-dry-run"), "unknown");
+}
+
+#[tokio::test]
+async fn in_dry_run_a_real_failure_is_not_blamed_on_a_predicted_limit() {
+    let (mut backend, gateway) =
+        pair(merged(limits(json!({"requests_per_minute": 0})), json!({"mode": "dry-run"}))).await;
+    let _reply = gateway.ask("a", &chat());
+    backend.next().await.answer(500, json!({}));
+    let cause = async || {
+        let mut overview: Value = gateway.admin("/overview/").await.json().await.unwrap();
+        overview["causes"].get_mut(0).map(Value::take)
+    };
+    let cause = eventually("the failure to show", cause).await;
+    assert_eq!([&cause["code"], &cause["limit"]], [&json!("backend_error"), &Value::Null]);
+}

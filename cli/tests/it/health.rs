@@ -128,3 +128,31 @@ async fn a_sleeping_or_frozen_engine_gets_no_work_until_it_moves_again() {
     show(1, 2);
     is_up(1.0).await;
 }
+
+#[tokio::test]
+async fn responses_that_an_engine_has_not_stored_eject_nothing() {
+    let (first, second) = (Backend::start().await, Backend::start().await);
+    let patch = json!({"pools": {"backends": [first.url, second.url]}, "tenants": [{"name": "a", "keys": [key("a")]}]});
+    let gateway = Gateway::start(&config("", patch)).await;
+    for backend in [first, second] {
+        backend.automate(async |call| {
+            let (id, is_unknown) = (
+                call.json()["request_id"].clone(),
+                call.json()["previous_response_id"].is_string(),
+            );
+            call.answer(if is_unknown { 404 } else { 200 }, json!({"id": id}));
+        });
+    }
+    let ask = |previous: &Value| {
+        go(gateway.post(
+            "a",
+            "/v1/responses",
+            &json!({"input": "x", "previous_response_id": previous}),
+        ))
+    };
+    let id = ask(&Value::Null).await.unwrap().json::<Value>().await.unwrap()["id"].take();
+    for previous in [&id, &id, &id, &id, &Value::Null] {
+        ask(previous).await.unwrap();
+        assert_eq!(gateway.metric("backend_up", &[]).await, 2.0);
+    }
+}

@@ -93,6 +93,7 @@ impl Prepared {
         let inspection = inspect(route.api, &body)?;
         (record.is_streamed, record.max_tokens) =
             (inspection.streamed, inspection.size.output_limit);
+        record.choices = inspection.copies;
         let asked = inspection.adapter.as_deref().or(inspection.model.as_deref());
         record.requested_model = asked.filter(|name| is_fit_to_log(name)).map(Arc::from);
 
@@ -242,6 +243,10 @@ impl Prepared {
             is_retry: options.is_retry,
             payment: Payment::Local,
         }
+    }
+
+    pub fn has_previous_response(&self) -> bool {
+        self.edits.previous_response_id.is_some()
     }
 
     /// What is changed in a reply that comes from this backend.

@@ -42,7 +42,9 @@ pub async fn relay(
     let is_failure = matches!(head.status, StatusCode::FAILED_DEPENDENCY | StatusCode::FORBIDDEN);
     match head.status.as_u16() {
         200..300 => {}
-        400 | 413 | 422 => body.doubt(),
+        // It has not stored the response that the request names, and no other backend could have.
+        404 if request.has_previous_response() => {}
+        400 | 409 | 413 | 415 | 422 => body.doubt(),
         _ => body.judge(false),
     }
     let limit =

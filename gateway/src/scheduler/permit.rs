@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anteroom_admission::{Arrival, Ending, Grant, Interruption, Reason, Refusal, Ticket};
+use anteroom_admission::{
+    Arrival, DryRun, Ending, Grant, Interruption, Reason, Refusal, Settlement, Ticket,
+};
 use futures_util::future::OptionFuture;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
@@ -267,7 +269,10 @@ impl Drop for Permit<'_> {
             self.record.predict(self.record.settlement.dry_run);
         }
         if let Some(reservation) = self.reservation.take() {
-            reservation.settle(&self.record.settlement);
+            // In dry-run, what enforcing would have refused takes nothing from the buckets.
+            let settlement = self.record.settlement;
+            let is_excused = matches!(settlement.dry_run, Some(DryRun::WouldRefuse(_)));
+            reservation.settle(&if is_excused { Settlement::default() } else { settlement });
         }
     }
 }

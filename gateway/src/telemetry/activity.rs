@@ -60,7 +60,7 @@ impl Activity {
         let (outcome, is_dry_run) = (predicted.unwrap_or(outcome), predicted.is_some());
         let (pool, class) = (record.pool.as_ref(), record.class.as_ref());
         let (limit, status) = (
-            record.limit,
+            record.limit.filter(|_| is_dry_run || record.dry_run.is_none()),
             record.status.filter(|_| outcome == Outcome::BACKEND_REJECTED).map(u16::from),
         );
         let group_key = |caller| {

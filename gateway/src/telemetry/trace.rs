@@ -44,6 +44,13 @@ impl Tracer {
         if !is_wanted || var("OTEL_SDK_DISABLED") == "true" {
             return Ok(None);
         }
+        if ["OTEL_EXPORTER_OTLP_CERTIFICATE", "OTEL_EXPORTER_OTLP_TRACES_CERTIFICATE"].map(var)
+            != ["", ""]
+        {
+            tracing::warn!(
+                "OTEL_EXPORTER_OTLP_CERTIFICATE is not read; name the receiver's authority in SSL_CERT_FILE"
+            );
+        }
         let exporter = opentelemetry_otlp::SpanExporter::builder().build();
         let exporter =
             anyhow::Context::context(exporter, "the OTEL_EXPORTER_OTLP variables are not valid")?;
@@ -122,7 +129,15 @@ impl Trace {
             }
             None => ("wait", SpanKind::Internal, KeyValue::new("anteroom.reason", step.reason)),
         };
-        let builder = self.tracer.span_builder(name).with_kind(kind).with_attributes([attribute]);
+        let url =
+            step.backend.as_ref().and_then(|it| it.parse::<http::Uri>().ok()).unwrap_or_default();
+        let host = url.host().map(|host| KeyValue::new("server.address", host.to_owned()));
+        let port = url.port_u16().map(|port| KeyValue::new("server.port", i64::from(port)));
+        let builder = self
+            .tracer
+            .span_builder(name)
+            .with_kind(kind)
+            .with_attributes([attribute].into_iter().chain(host).chain(port));
         self.step =
             Some(self.request.with_span(builder.start_with_context(&self.tracer, &self.request)));
     }
@@ -191,6 +206,7 @@ impl Trace {
         let counts = [
             ("http.response.status_code", record.status.map(|status| status.as_u16().into())),
             ("gen_ai.request.max_tokens", record.max_tokens),
+            ("gen_ai.request.choice.count", Some(record.choices).filter(|&count| count > 1)),
             ("gen_ai.usage.input_tokens", is_charged.then_some(charge.prompt)),
             ("gen_ai.usage.cache_read.input_tokens", is_charged.then_some(charge.cached)),
             ("gen_ai.usage.output_tokens", is_charged.then_some(charge.output)),
