@@ -1,5 +1,7 @@
 //! What a pool would do with each replica, by which pools that want the same GPUs are compared.
 
+use anteroom_admission::Seconds;
+
 use crate::history::History;
 use crate::sizing::Facts;
 
@@ -24,6 +26,8 @@ pub struct Forecast {
     pub lasting: u32,
     pub interactive_demand: Demand,
     pub total_demand: Demand,
+    /// How long a replica takes to start.
+    pub startup: Seconds,
 }
 
 impl Demand {

@@ -108,12 +108,16 @@ impl Scaler {
         let facts = Facts {
             now,
             spec,
+            classes: Classes::All,
             fleet: Fleet { replicas: current, ..fleet },
             startup: &self.startup,
             capacity: self.capacity.get(),
         };
         let total = self.total.sizer.size(&facts, sample);
-        let interactive = self.interactive.sizer.size(&facts, interactive);
+        let interactive = self
+            .interactive
+            .sizer
+            .size(&Facts { classes: Classes::Interactive, ..facts }, interactive);
         let forecast = self.forecast(&facts, interactive.needed.min(spec.max_replicas));
         let mut decision = if interactive.needed > total.needed { interactive } else { total };
         decision.forecast = forecast;
@@ -134,9 +138,14 @@ impl Scaler {
         let when_full = (sent > 0.0).then(|| sent / f64::from(facts.fleet.ready.max(1)));
         let [total_demand, interactive_demand] = [total, own]
             .map(|sizer| Demand::of(&sizer.history, facts, facts.capacity.or(when_full)));
-        let by_demand = (interactive_demand.least / facts.spec.targets.utilization).ceil() as u32;
-        let has_lasted = own.shortage() >= facts.horizon();
+        // The older half of the window keeps a burst that has just begun from counting.
+        let (window, startup) = (facts.long_window(), facts.startup.get());
+        let [whole, older] = [0.0, window / 2.0].map(|to| own.history.between(window, to).demand());
+        let recent = whole.min(older) + (own.history.trend() * startup).min(whole);
+        let demand = facts.capacity.map_or(0.0, |each| recent / each).max(interactive_demand.least);
+        let by_demand = (demand / facts.spec.targets.utilization).ceil() as u32;
+        let has_lasted = own.shortage() >= window;
         let lasting = if has_lasted { by_demand.max(interactive) } else { by_demand };
-        Forecast { interactive, lasting, interactive_demand, total_demand }
+        Forecast { interactive, lasting, interactive_demand, total_demand, startup }
     }
 }

@@ -10,7 +10,7 @@ use anteroom_config::autoscaler::Autoscaler;
 
 use crate::history::{History, RecentPeaks, Window};
 use crate::learning::StartupTime;
-use crate::merge::Sample;
+use crate::merge::{Classes, Sample};
 use crate::{Decision, Fleet, Forecast, INTERVAL, ScaleReason};
 
 /// Pressure that comes and goes is judged over this many surge windows.
@@ -40,6 +40,8 @@ const LONGEST_WINDOW: Seconds = 900.0;
 pub struct Facts<'a> {
     pub now: Seconds,
     pub spec: &'a Autoscaler,
+    /// The work that the pool is being sized for.
+    pub classes: Classes,
     pub fleet: Fleet,
     pub startup: &'a StartupTime,
     /// The work a second that one replica can do.
@@ -47,7 +49,7 @@ pub struct Facts<'a> {
 }
 
 impl Facts<'_> {
-    fn long_window(&self) -> Seconds {
+    pub fn long_window(&self) -> Seconds {
         LONG_WINDOW * self.spec.windows.surge.seconds()
     }
 
@@ -76,6 +78,8 @@ pub struct Sizer {
     pressure: Option<(Seconds, Seconds)>,
     /// The ready replicas when that run began and the work a second then, unless a surge caused it.
     too_few: Option<(u32, f64)>,
+    /// What was needed when every gateway last answered.
+    last_known: Option<u32>,
 }
 
 impl Sizer {
@@ -87,16 +91,20 @@ impl Sizer {
         let stalled = facts.startup.stalled.min(fleet.ready);
         let with_stalled =
             |needed: u32| if needed > 0 { needed.saturating_add(stalled) } else { 0 };
+        // While signals are missing the pool keeps its size, and interactive work its part of it.
+        let is_part = facts.classes == Classes::Interactive;
+        let held = self.last_known.filter(|_| is_part).map_or(current, |known| known.min(current));
         let (needed, reason, basis) = match &sample {
             Some(sample) => {
                 self.history.push(sample.clone(), facts.horizon().max(BASELINE_WINDOW));
                 let fleet = Fleet { replicas: current - stalled, ..fleet };
-                let (needed, reason, basis) = self.assess(&Facts { fleet, ..*facts }, sample);
+                let (needed, reason, basis) =
+                    self.assess(&Facts { fleet, ..*facts }, sample, held.saturating_sub(stalled));
                 (with_stalled(needed), reason, basis)
             }
             None => {
                 self.history.clear();
-                (current, ScaleReason::NoSignals, self.history.between(0.0, 0.0))
+                (held, ScaleReason::NoSignals, self.history.between(0.0, 0.0))
             }
         };
         let mut decision = Decision {
@@ -119,7 +127,10 @@ impl Sizer {
         // Going back to a size that failed under this same load would only start a cycle.
         let failed = self.too_few.filter(|(_, load)| work > RETRY_BELOW * load);
         let filled = at(1.0).max(failed.map_or(0, |(replicas, _)| replicas + 1));
-        self.peaks.record(now, needed, now + window);
+        // Until its part has been measured, all replicas count as interactive work's.
+        let is_guess = is_part && self.last_known.is_none();
+        let counts_for = if is_guess { window.min(BASELINE_WINDOW) } else { window };
+        self.peaks.record(now, needed, now + counts_for);
         // These samples count until the oldest of them leaves the scale-down window.
         self.peaks.record(now, filled, now - span + window);
         if needed <= current && !reason.is_holding() {
@@ -132,6 +143,9 @@ impl Sizer {
                 0 => ScaleReason::Idle,
                 _ => ScaleReason::Underused,
             };
+        }
+        if sample.is_some_and(|sample| sample.is_complete) {
+            self.last_known = Some(decision.needed);
         }
         decision
     }
@@ -152,8 +166,9 @@ impl Sizer {
     }
 
     /// The fewest replicas needed now, why, and the samples to measure demand by. The count
-    /// exceeds the current one only under pressure, or to wake an empty pool.
-    fn assess(&self, facts: &Facts, latest: &Sample) -> (u32, ScaleReason, Window<'_>) {
+    /// exceeds the current one only under pressure, or to wake an empty pool. It is `held` while a
+    /// gateway is silent.
+    fn assess(&self, facts: &Facts, latest: &Sample, held: u32) -> (u32, ScaleReason, Window<'_>) {
         let Facts { spec, fleet, .. } = *facts;
         let window = spec
             .windows
@@ -182,14 +197,16 @@ impl Sizer {
         if let Some((reason, samples)) = self.pressure(facts, latest) {
             return (self.size_for(facts, latest, samples), reason, samples);
         }
+        // A loading replica is kept whatever woke it, so that says nothing of interactive need.
+        let is_waking = facts.startup.is_waking && facts.classes == Classes::All;
         let needed = match facts.capacity {
             // Do not shrink while a gateway is silent, or while a queue persists.
-            _ if !latest.is_complete => fleet.replicas,
+            _ if !latest.is_complete => held,
             _ if self.history.backed_up(BASELINE_WINDOW).span() >= spec.windows.surge.seconds() => {
                 fleet.replicas
             }
             None if !latest.is_idle() => fleet.replicas,
-            _ => (!latest.is_idle() || facts.startup.is_waking).into(),
+            _ => (!latest.is_idle() || is_waking).into(),
         };
         (needed, ScaleReason::Steady, baseline)
     }

@@ -208,9 +208,24 @@ fn best_effort_work_wakes_and_grows_a_pool_but_is_not_interactive_need() {
     let mut rig = Rig::new(0);
     rig.queue(|class| (class.best_effort, class.queue_depth, class.waiting_work) = (true, 1, 3e4));
     assert_eq!(rig.run(0.0, 2).changes, [(1.0, 1, ScaleReason::Waking)]);
-    assert_eq!(rig.run(0.0, 300).changes[1], (181.0, 5, ScaleReason::Backlog));
-    assert_eq!((rig.forecast.interactive, rig.forecast.lasting), (1, 0));
-    assert_eq!(rig.run(0.0, 600).forecast.interactive, 0);
+    assert_eq!(rig.run(0.0, 10).forecast.interactive, 0);
+    assert_eq!(rig.run(0.0, 290).changes[1], (181.0, 5, ScaleReason::Backlog));
+    assert_eq!((rig.forecast.interactive, rig.forecast.lasting), (0, 0));
+}
+
+#[test]
+fn a_missed_scrape_changes_no_replica_s_rank() {
+    for (best_effort, silent, expected) in
+        [(true, 1, 0), (true, 2, 0), (false, 1, 4), (false, 2, 4)]
+    {
+        let mut rig = Rig::new(4);
+        rig.queue(|class| class.best_effort = best_effort).run(3.5, 70);
+        for answers in [false, true] {
+            rig.gateways[..silent].iter_mut().for_each(|gateway| gateway.1 = answers);
+            assert_eq!(rig.run(3.5, 2).forecast.interactive, expected, "{best_effort} {silent}");
+        }
+        assert_eq!(rig.changes, []);
+    }
 }
 
 #[test]

@@ -49,7 +49,7 @@ pub struct Args {
     #[arg(long, value_name = "PORT", default_value_t = 9090)]
     gateway_port: u16,
     /// The only networks in which an autoscaler may name gateways, as 10.8.0.0/16,fd12::/48
-    /// [default: any]. Link-local and metadata addresses are always refused
+    /// [default: any but loopback]. Link-local and metadata addresses are always refused
     #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
     gateway_networks: Vec<IpNet>,
 }

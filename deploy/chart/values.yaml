@@ -115,7 +115,7 @@ autoscaler:
   extraTargets: []
   # The only Secrets that a `tokenSecretRef` can name.
   tokenSecretNames: []
-  # The only networks, as CIDRs, in which an autoscaler's `gateways` may be; any if empty.
+  # The only networks, as CIDRs, in which an autoscaler's `gateways` may be; any but loopback if empty.
   gatewayNetworks: []
 
 serviceMonitor:

@@ -1,5 +1,7 @@
 //! Chooses the replicas that give way to one that has no room.
 
+use std::ops::Range;
+
 use super::Limit;
 use super::plan::{Plan, State};
 use super::rank::{Rank, Tier};
@@ -60,10 +62,11 @@ impl Plan<'_> {
         for &Victim { pool, index, .. } in &victims {
             let share = &mut self.shares[pool];
             share.remove(index);
+            share.given += 1;
             if !share.allocation.gave_way_to.contains(&taker) {
                 share.allocation.gave_way_to.push(taker);
             }
-            self.stop(pool, Limit::Nodes(0));
+            self.stop(pool, Limit::Nodes);
         }
         Some(victims.iter().map(|victim| victim.pool).collect())
     }
@@ -75,25 +78,47 @@ impl Plan<'_> {
             || last.is_some_and(|last| !matches!(last.state, State::Placed(_)))
     }
 
+    fn held_rank(&self, at: usize, number: u32) -> Rank {
+        Rank::held(&self.pools[at], self.shares[at].terms.kept, number)
+    }
+
+    /// The indices of the replicas that a lower count would really remove, the last first.
+    fn within_reach(&self, at: usize) -> Range<usize> {
+        let (pool, share) = (&self.pools[at], &self.shares[at]);
+        let (all, placed) = (share.replicas.len(), pool.placed.len());
+        let on_top = (pool.replicas.saturating_sub(pool.buried) as usize).saturating_sub(placed);
+        match pool.buried {
+            0 => 0..all,
+            _ if share.given > 0 || share.wanted < pool.replicas => 0..0,
+            _ if on_top > 0 => all.saturating_sub(on_top).max(placed)..all,
+            _ => placed.saturating_sub(1)..placed.min(all),
+        }
+    }
+
     /// The replicas that could give way to one of this rank, the lowest first.
     fn candidates(&self, taker: usize, rank: &Rank) -> Vec<Victim> {
         let is_lasting = rank.tier != Tier::Interactive
             || rank.number <= self.pools[taker].forecast.lasting.max(1);
-        let gives_way = |held: &Rank| match held.level() == rank.level() {
-            _ if held.tier == Tier::Minimum => false,
-            _ if held.tier != rank.tier => held.tier < rank.tier,
-            true => held.requests_per_gpu() < rank.requests_per_gpu(),
-            false => held.priority < rank.priority && is_lasting,
+        let gives_way = |Victim { pool, rank: held, .. }: &Victim| {
+            let ready = self.pools[*pool].replicas.saturating_sub(self.pools[*pool].unready);
+            let serves_nobody = held.requests == 0.0 || held.number > ready.max(1);
+            let is_kept = held.number <= self.shares[*pool].terms.kept && rank.number > 1;
+            match held.level() == rank.level() {
+                _ if held.tier == Tier::Minimum => false,
+                _ if held.tier != rank.tier => held.tier < rank.tier,
+                true => !is_kept && held.requests_per_gpu() < rank.requests_per_gpu(),
+                false => held.priority < rank.priority && (is_lasting || serves_nobody),
+            }
         };
         let mut all = Vec::new();
         for (at, (pool, share)) in self.pools.iter().zip(&self.shares).enumerate() {
             if at != taker && pool.role == Role::Scaled && !share.has_grown {
-                let own = (0..share.replicas.len()).rev().map(|index| Victim {
+                let own = self.within_reach(at).rev().map(|index| Victim {
                     pool: at,
                     index,
-                    rank: Rank::held(pool, index as u32 + 1),
+                    rank: self.held_rank(at, index as u32 + 1),
                 });
-                all.extend(own.take_while(|victim| gives_way(&victim.rank)));
+                all.extend(own.take_while(gives_way));
             }
         }
         all.sort_by(|a, b| a.rank.compare(&b.rank));
@@ -109,7 +134,7 @@ impl Plan<'_> {
             // Whichever replica goes, its pool loses what its last one serves.
             let gone = victims[..at].iter().filter(|other| other.pool == victim.pool).count();
             let number = self.shares[victim.pool].replicas.len() - gone;
-            loss += Rank::held(&self.pools[victim.pool], number as u32).requests;
+            loss += self.held_rank(victim.pool, number as u32).requests;
             gpus += victim.rank.gpus;
         }
         if gpus == 0.0 || rank.requests.is_infinite() {

@@ -32,9 +32,9 @@ impl Rank {
         Self::new(pool, interactive, number, Demand::gain)
     }
 
-    /// Of a replica that it has. Its last one is kept as firmly as interactive work's.
-    pub fn held(pool: &Pool, number: u32) -> Self {
-        Self::new(pool, pool.forecast.interactive.max(1), number, Demand::loss)
+    /// Of a replica that it has. Its last one, and the first `kept`, rank as interactive work's.
+    pub fn held(pool: &Pool, kept: u32, number: u32) -> Self {
+        Self::new(pool, pool.forecast.interactive.max(kept).max(1), number, Demand::loss)
     }
 
     fn new(pool: &Pool, interactive: u32, number: u32, served: fn(Demand, u32) -> f64) -> Self {

@@ -28,7 +28,7 @@ pub struct Need {
 #[derive(Clone, Debug, Default)]
 pub struct PodKind {
     pub count: u32,
-    /// For each node that they could land on, what one of them needs there.
+    /// For each node that they could land on, what one of them needs there, GPUs first.
     pub nodes: Vec<Vec<Need>>,
 }
 
@@ -51,6 +51,20 @@ impl Supply {
         ((free + releasing + preemptible + EPSILON) / need.amount) as u32
     }
 
+    /// How many pods with these needs fit on their node.
+    pub fn pods(&self, needs: &[Need], reach: Reach) -> u32 {
+        needs.iter().map(|need| self.times(need, reach)).fold(u32::MAX, u32::min)
+    }
+
+    /// Why no more such pods fit.
+    fn lack(&self, kind: &PodKind, reach: Reach) -> Limit {
+        let spent = |need: &&Need| self.times(need, reach) == 0;
+        let nodes = kind.nodes.iter().filter_map(|needs| needs.split_first());
+        let mut with_gpus = nodes.filter(|(gpus, _)| !spent(gpus));
+        let other = with_gpus.find_map(|(_, others)| others.iter().find(spent));
+        other.map_or(Limit::Nodes, |need| Limit::BesideGpus(need.resource))
+    }
+
     pub fn take(&mut self, holding: &[(usize, f64)]) {
         holding.iter().for_each(|&(resource, amount)| self.0[resource].free -= amount);
     }
@@ -71,7 +85,7 @@ impl Supply {
     }
 
     /// Takes what one replica needs, all of it or nothing. Each pod goes to the first node that
-    /// has room. The count in [`Limit::Nodes`] is left for the caller to fill in.
+    /// has room.
     pub fn place(
         &mut self,
         quotas: &[Need],
@@ -89,10 +103,10 @@ impl Supply {
             supply.take(&holding[from..]);
         };
         take(self, quotas, 1);
-        let is_placed = pods.iter().all(|kind| {
+        let unplaced = pods.iter().find(|kind| {
             let mut left = kind.count;
             for needs in &kind.nodes {
-                let here = needs.iter().map(|need| self.times(need, reach)).fold(left, u32::min);
+                let here = self.pods(needs, reach).min(left);
                 if here > 0 {
                     take(self, needs, here);
                     left -= here;
@@ -101,12 +115,11 @@ impl Supply {
                     break;
                 }
             }
-            left == 0
+            left > 0
         });
-        if is_placed {
-            return Ok(holding);
-        }
+        let Some(kind) = unplaced else { return Ok(holding) };
+        let limit = self.lack(kind, reach);
         self.refund(&holding);
-        Err(Limit::Nodes(0))
+        Err(limit)
     }
 }

@@ -191,6 +191,8 @@ async fn autoscalers_count_the_real_pod_and_share_scarce_gpus() {
         sharing::within_a_policy_s_quota(it).boxed_local(),
         sharing::within_a_resource_quota(it).boxed_local(),
         sharing::across_namespaces(it).boxed_local(),
+        sharing::a_wake_does_not_evict_a_minimum(it).boxed_local(),
+        sharing::gpus_go_back_when_the_taker_s_pods_cannot_be_scheduled(it).boxed_local(),
         sharing::among_equals_gpus_go_where_requests_are_refused(it).boxed_local(),
         sharing::best_effort_work_gets_only_what_nobody_else_wants(it).boxed_local(),
         outside::it_follows_no_redirect_and_fetches_only_from_listed_networks(it).boxed_local(),

@@ -67,7 +67,7 @@ impl Limited {
         self.last_limited = Instant::now();
         let takers = names(self.gave_way_to.iter().map(|it| &it.autoscaler));
         let (reason, cause) = match *reason {
-            "FreeGpus" | "Quota" if !takers.is_empty() => {
+            "FreeGpus" | "NodeResources" | "Quota" if !takers.is_empty() => {
                 ("GaveWay", format!("it gave way to {takers}"))
             }
             other => (other, message.clone()),

@@ -12,6 +12,8 @@ pub struct Line<'a> {
     pub quota: &'a str,
     pub name: &'a str,
     pub hard: f64,
+    /// `hard` as the quota writes it, such as `25Gi`.
+    pub stated: String,
     pub used: f64,
     /// What the pod would add.
     pub amount: f64,
@@ -99,6 +101,7 @@ pub fn lines<'a>(
             quota: quota["metadata"]["name"].as_str()?,
             name,
             hard: Quantity::of(hard)?,
+            stated: hard.as_str().map_or_else(|| hard.to_string(), str::to_owned),
             used: Quantity::of(&quota["status"]["used"][name]).unwrap_or(0.0),
             amount: Some(amount(name, pod, inventory, !scopes.is_empty()))
                 .filter(|amount| *amount > 0.0)?,

@@ -73,6 +73,15 @@ impl Replica {
         self.is_whole && self.pods.iter().all(|pod| !pod.spec.node_name.is_empty())
     }
 
+    /// Whether it has tried to get nodes and failed. A group that is wholly held only waits its turn.
+    fn has_failed(&self, is_overdue: bool) -> bool {
+        let is_half_held =
+            self.pods.iter().any(Pod::is_held) && !self.pods.iter().all(Pod::is_gated);
+        self.pods.iter().any(Pod::is_unschedulable)
+            || is_half_held
+            || (is_overdue && !self.is_whole)
+    }
+
     fn is_ready(&self) -> bool {
         self.is_whole && self.pods.iter().all(Pod::is_ready)
     }
@@ -127,8 +136,97 @@ impl Replicas {
         self.count(|replica| replica.pods.iter().any(Pod::is_unschedulable))
     }
 
+    /// The highest index in use, if the workload numbers its replicas and removes the highest first.
+    fn last_index(&self) -> Option<u32> {
+        index(self.all.last()?.pods.first()?)
+    }
+
+    /// How far the count can fall from `asked` and remove only replicas that have failed to get
+    /// nodes. `is_overdue` says that pods which do not exist yet have failed too.
+    pub fn removable(&self, asked: u32, is_overdue: bool) -> u32 {
+        let from_the_top = self.all.iter().take(asked as usize).rev();
+        let has_failed = |replica: &&Replica| replica.has_failed(is_overdue);
+        let (end, failed) = match self.last_index() {
+            Some(last) => (last.saturating_add(1), from_the_top.take_while(has_failed).count()),
+            None => (self.all.len() as u32, from_the_top.filter(has_failed).count()),
+        };
+        match asked.saturating_sub(end) {
+            missing if missing > 0 && !is_overdue => 0,
+            missing => missing + failed as u32,
+        }
+    }
+
+    /// How many replicas without nodes come before one that has them.
+    pub fn buried(&self) -> u32 {
+        let below = self.all.iter().rev().skip_while(|replica| !replica.is_bound());
+        below.filter(|replica| !replica.is_bound()).count() as u32
+    }
+
+    /// The lowest count that keeps `wanted` replicas with nodes, or all that there are.
+    pub fn count_that_keeps(&self, wanted: u32) -> u32 {
+        let bound = self.all.iter().zip(1..).filter(|(replica, _)| replica.is_bound());
+        bound.take(wanted as usize).last().map_or(0, |(_, count)| count)
+    }
+
     pub fn fleet(&self, replicas: u32) -> Fleet {
         let held = self.count(|replica| replica.pods.iter().any(Pod::is_gated));
         Fleet { replicas, ready: self.count(Replica::is_ready).min(replicas), held }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::inventory::pod::GATE;
+
+    /// Each word is a group, and each letter a pod: serving, unschedulable, held or missing (`-`).
+    fn groups(text: &str, size: usize) -> Replicas {
+        let pod = |group: usize, state| {
+            let mut pod = json!({"metadata": {"labels": {GROUP_INDEX: group.to_string()}}});
+            match state {
+                's' => pod["spec"] = json!({"nodeName": "n"}),
+                'h' => pod["spec"] = json!({"schedulingGates": [{"name": GATE}]}),
+                'u' => {
+                    pod["status"] =
+                        json!({"conditions": [{"type": "PodScheduled", "status": "False"}]})
+                }
+                _ => return None,
+            }
+            Some(Pod::read(&pod).unwrap())
+        };
+        let words = text.split(' ').enumerate();
+        let pods = words.flat_map(|(at, word)| word.chars().filter_map(move |it| pod(at, it)));
+        Replicas::new(pods.collect(), size, &HashMap::default())
+    }
+
+    #[test]
+    fn only_failed_replicas_at_the_end_can_be_taken_back() {
+        // The replicas, and how many can go before and after missing pods are overdue.
+        let cases = [
+            ("s u u", [2, 2]),
+            ("u s", [0, 0]),
+            ("u s u", [1, 1]),
+            ("- s", [0, 0]),
+            ("s u -", [0, 2]),
+            ("ss s-", [0, 1]),
+            ("ss sh", [1, 1]),
+            ("ss hh", [0, 0]),
+            ("s- ss", [0, 0]),
+        ];
+        for (text, expected) in cases {
+            let (all, asked) = (groups(text, text.find(' ').unwrap()), text.split(' ').count());
+            assert_eq!([false, true].map(|it| all.removable(asked as u32, it)), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_pending_replica_below_serving_ones_does_not_stand_in_for_them() {
+        let all = groups("u s s u", 1);
+        assert_eq!(
+            (all.buried(), [0, 1, 2, 3].map(|it| all.count_that_keeps(it))),
+            (1, [0, 2, 3, 3])
+        );
     }
 }

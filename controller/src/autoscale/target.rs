@@ -34,8 +34,8 @@ pub struct Target {
     api: Api<Object>,
     pods: Option<Watched>,
     quotas: Watched,
-    /// Stands in for a template where the target declares none.
-    last_pod: Option<Arc<Object>>,
+    /// The pods that it last had, newest first. They stand in for a template or a dry run.
+    last_pods: Vec<Arc<Object>>,
     /// The pods that it declares, and the version of the target that they were read from.
     declared: (Vec<Member>, Option<String>),
     template: Option<(Instant, Arc<Template>)>,
@@ -68,7 +68,7 @@ impl Target {
             api: Api::namespaced_with(cluster.client.clone(), namespace, &resource),
             pods: None,
             quotas: Watched::start::<ResourceQuota>(cluster, namespace, ""),
-            last_pod: None,
+            last_pods: Vec::new(),
             declared: (Vec::new(), None),
             template: None,
         })
@@ -83,9 +83,11 @@ impl Target {
         );
         self.pods.take_if(|pods| pods.selector != selector);
         let start = || Watched::start::<v1::Pod>(&self.cluster, &self.namespace, &selector);
-        let pods = self.pods.get_or_insert_with(start).pods().await?;
-        let newest = pods.iter().max_by_key(|(pod, _)| &pod.metadata.creation_timestamp);
-        self.last_pod = newest.map(|(_, object)| object.clone()).or(self.last_pod.take());
+        let mut pods = self.pods.get_or_insert_with(start).pods().await?;
+        pods.sort_by(|a, b| b.0.metadata.creation_timestamp.cmp(&a.0.metadata.creation_timestamp));
+        if !pods.is_empty() {
+            self.last_pods = pods.iter().map(|(_, object)| object.clone()).collect();
+        }
         Ok(TargetState {
             replicas: scale.spec.and_then(|spec| spec.replicas).unwrap_or(0).max(0) as u32,
             version: scale.metadata.resource_version,
@@ -106,14 +108,15 @@ impl Target {
             self.declared = (declared, state.version.clone());
         }
         if self.declared.0.is_empty() {
-            return Ok(Template::like(self.last_pod.as_ref().map(|pod| &pod.json)).into());
+            return Ok(Template::like(self.last_pods.first().map(|pod| &pod.json)).into());
         }
         let ttl = if is_short { TEMPLATE_TTL_WHEN_SHORT } else { TEMPLATE_TTL };
         if let Some((_, kept)) = self.template.as_ref().filter(|(at, _)| at.elapsed() < ttl) {
             return Ok(kept.clone());
         }
         let earlier = self.template.as_ref().map(|(_, template)| &**template);
-        let template = Template::admit(&self.cluster, &self.declared.0, earlier).await?;
+        let template =
+            Template::admit(&self.cluster, &self.declared.0, earlier, &self.last_pods).await?;
         if let Some(error) = template.fault() {
             let (namespace, target) = (&self.namespace, &self.reference.name);
             tracing::warn!(

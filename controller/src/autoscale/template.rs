@@ -1,5 +1,6 @@
 //! The pods of one more replica, as admission would leave them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -17,6 +18,7 @@ use crate::policy::templates::{pod_of, pods_of};
 
 /// Other admission webhooks may be slow, and a round must not wait for them.
 const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(5);
+const TIMED_OUT: &str = "it timed out";
 /// Bounds the size of a LeaderWorkerSet's group.
 const MAX_GROUP: u64 = 4096;
 
@@ -82,7 +84,7 @@ async fn dry_run(cluster: &Cluster, pod: &Value) -> anyhow::Result<Value> {
         kube::core::Request::new(api.resource_url()).create(&params, serde_json::to_vec(pod)?)?;
     let reply =
         tokio::time::timeout(DRY_RUN_TIMEOUT, cluster.client.request::<Object>(request)).await;
-    Ok(reply.context("it timed out")?.map_err(server_message)?.json)
+    Ok(reply.ok().context(TIMED_OUT)?.map_err(server_message)?.json)
 }
 
 /// What Kubernetes's own admission plugins would most likely make of a pod: it gets its priority,
@@ -116,22 +118,45 @@ async fn estimate(cluster: &Cluster, mut pod: Value) -> anyhow::Result<Value> {
     Ok(pod)
 }
 
+/// The declared pod with the spec of a real one, if that asks for the same GPUs, nodes and priority.
+fn as_admitted(declared: &Value, real: &Value) -> Option<Value> {
+    let (wanted, made) = (Pod::read(declared).ok()?, Pod::read(real).ok()?);
+    let (own, other) = (&wanted.spec, &made.spec);
+    let is_alike = wanted.extended_requests() == made.extended_requests()
+        && own.node_selector.iter().all(|(key, value)| other.node_selector.get(key) == Some(value))
+        && ["", other.priority_class_name.as_str()].contains(&own.priority_class_name.as_str());
+    is_alike.then(|| {
+        let mut pod = declared.clone();
+        pod["spec"] = real["spec"].clone();
+        // The webhook may have tied the real pod to its node.
+        pod["spec"]["affinity"] = declared["spec"]["affinity"].clone();
+        pod["spec"]["nodeName"] = "".into();
+        pod
+    })
+}
+
 impl Template {
     /// Asks the API server. A full ResourceQuota refuses a dry run too, so then the answer is
-    /// `earlier`, which must be for the same declared pods, or else an estimate.
+    /// `earlier`, which must be for the same declared pods; or else the first of the `real` pods
+    /// that is like them; or else an estimate.
     pub async fn admit(
         cluster: &Cluster,
         declared: &[Member],
         earlier: Option<&Self>,
+        real: &[Arc<Object>],
     ) -> anyhow::Result<Self> {
         let mut template = Self::default();
         for (at, Member { pod, count }) in declared.iter().enumerate() {
             let pod = match dry_run(cluster, pod).await {
                 Ok(admitted) => admitted,
                 Err(error) => {
-                    template.refusal = Some(format!("{error:#}"));
-                    match earlier.and_then(|earlier| earlier.members.get(at)) {
-                        Some(known) => known.pod.clone(),
+                    if template.fault().is_none() {
+                        template.refusal = Some(format!("{error:#}"));
+                    }
+                    let known =
+                        earlier.and_then(|earlier| Some(earlier.members.get(at)?.pod.clone()));
+                    match known.or_else(|| real.iter().find_map(|it| as_admitted(pod, &it.json))) {
+                        Some(known) => known,
                         None => estimate(cluster, pod.clone()).await?,
                     }
                 }
@@ -158,5 +183,47 @@ impl Template {
     /// The refusal, unless it is only a ResourceQuota's, which is counted separately.
     pub fn fault(&self) -> Option<&str> {
         self.refusal.as_deref().filter(|why| !why.contains("exceeded quota"))
+    }
+
+    /// Whether the pod itself was refused. A dry run that was slow, or that the controller has no
+    /// right to make, says nothing of the pod.
+    pub fn is_refused(&self) -> bool {
+        self.fault().is_some_and(|why| why != TIMED_OUT && !why.contains("cannot create resource"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::tests::{gpus, pod};
+
+    #[test]
+    fn a_real_pod_stands_in_for_a_dry_run_unless_the_template_has_changed() {
+        let spec = json!({"containers": [gpus(1), {"name": "proxy"}], "nodeName": "a", "affinity": {"nodeAffinity": {}}});
+        let judged = |count| {
+            as_admitted(&pod("", json!({"containers": [gpus(count)]})), &pod("real", spec.clone()))
+        };
+        let Pod { spec: same, .. } = Pod::read(&judged(1).unwrap()).unwrap();
+        assert_eq!(
+            (same.containers.len(), same.node_name.as_str(), same.affinity),
+            (2, "", Value::Null)
+        );
+        assert_eq!(judged(2), None);
+    }
+
+    #[test]
+    fn only_a_verdict_on_the_pod_counts_as_its_refusal() {
+        for (why, expected) in [
+            ("pod rejected: RuntimeClass \"absent\" not found", true),
+            ("exceeded quota: q", false),
+            ("User \"u\" cannot create resource \"pods\"", false),
+            (TIMED_OUT, false),
+        ] {
+            assert_eq!(
+                Template { members: vec![], refusal: Some(why.into()) }.is_refused(),
+                expected,
+                "{why}"
+            );
+        }
     }
 }

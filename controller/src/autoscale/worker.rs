@@ -36,7 +36,7 @@ struct Worker {
     scaler: Scaler,
     began: Instant,
     recommended: Option<u32>,
-    /// When it last had a pod for every replica.
+    /// When it last had every pod of every replica.
     last_complete: Instant,
     limited: Limited,
     hpas_listed: Option<Instant>,
@@ -170,7 +170,7 @@ impl Worker {
         let decision =
             self.scaler.decide(now, &self.spec, replicas.fleet(state.replicas), &scrape.reports);
         let is_short = decision.replicas > replicas.count(Replica::is_bound);
-        if replicas.all.len() as u32 >= state.replicas {
+        if replicas.count(|replica| replica.is_whole) >= state.replicas {
             self.last_complete = Instant::now();
         }
         Ok(Request {

@@ -22,11 +22,17 @@ pub enum Refused {
     Reserved,
     #[error("its address is in none of the controller's --gateway-networks")]
     Unlisted,
+    #[error("the controller fetches from a loopback address only if --gateway-networks lists it")]
+    Loopback,
 }
 
-/// With no network listed, any address is allowed that is not [`Refused::Reserved`].
+/// With no network listed, any address is allowed that is neither reserved nor loopback.
 #[derive(Clone, Debug, Default)]
-pub struct AddressRule(pub Vec<IpNet>);
+pub struct AddressRule {
+    pub networks: Vec<IpNet>,
+    /// Whether loopback counts as any other address. Otherwise a loopback network must be listed.
+    pub allows_loopback: bool,
+}
 
 fn is_reserved(address: IpAddr) -> bool {
     let is_local = match address {
@@ -46,8 +52,14 @@ impl AddressRule {
         if is_reserved(address) {
             return Err(Refused::Reserved);
         }
-        let is_listed =
-            self.0.is_empty() || self.0.iter().any(|network| network.contains(&address));
+        let mut listed = self.networks.iter().filter(|network| network.contains(&address));
+        if address.is_loopback() && !self.allows_loopback {
+            return listed
+                .any(|it| it.network().is_loopback())
+                .then_some(())
+                .ok_or(Refused::Loopback);
+        }
+        let is_listed = self.networks.is_empty() || listed.next().is_some();
         is_listed.then_some(()).ok_or(Refused::Unlisted)
     }
 
@@ -70,7 +82,8 @@ mod tests {
     use super::*;
 
     fn judge(networks: &[&str], host: &str) -> Result<(), Refused> {
-        let rule = AddressRule(networks.iter().map(|network| network.parse().unwrap()).collect());
+        let networks = networks.iter().map(|network| network.parse().unwrap()).collect();
+        let rule = AddressRule { networks, allows_loopback: false };
         rule.check_url(&format!("http://{host}:9090").parse().unwrap())
     }
 
@@ -92,12 +105,24 @@ mod tests {
         for host in ["10.8.3.4", "[::ffff:10.8.3.4]", "[fd12::7]"] {
             assert_eq!(judge(&listed, host), Ok(()), "{host}");
         }
-        for host in ["10.9.0.1", "127.0.0.1", "[::1]", "169.253.255.255", "[64:ff9b::a08:304]"] {
+        for host in ["10.9.0.1", "169.253.255.255", "[64:ff9b::a08:304]"] {
             assert_eq!(
                 (judge(&[], host), judge(&listed, host)),
                 (Ok(()), Err(Refused::Unlisted)),
                 "{host}"
             );
+        }
+    }
+
+    #[test]
+    fn loopback_is_refused_unless_it_is_listed_or_allowed() {
+        let allowing = AddressRule { networks: vec![], allows_loopback: true };
+        for host in ["127.0.0.1", "127.9.9.9", "2130706433", "[::1]", "[::ffff:127.0.0.1]"] {
+            for networks in [&[][..], &["10.0.0.0/8"], &["0.0.0.0/0", "::/0"]] {
+                assert_eq!(judge(networks, host), Err(Refused::Loopback), "{host}");
+            }
+            assert_eq!(judge(&["127.0.0.0/8", "::1/128"], host), Ok(()), "{host}");
+            assert_eq!(allowing.check_url(&format!("http://{host}").parse().unwrap()), Ok(()));
         }
     }
 

@@ -101,7 +101,11 @@ impl Cluster {
             ledger: SharedConfigMap::new(&client, namespace, "anteroom-spend").into(),
             namespace: namespace.to_owned(),
             client,
-            http: fetch::Fetcher::new(address::AddressRule::default())?,
+            // It fetches only from pods that the operator chose.
+            http: fetch::Fetcher::new(address::AddressRule {
+                networks: Vec::new(),
+                allows_loopback: true,
+            })?,
             cache: Cache { unsynced, ..Cache::default() }.into(),
             leads_until: None.into(),
             last_contact: Instant::now().into(),

@@ -51,7 +51,7 @@ pub struct Options {
     pub webhook_configuration: String,
     pub rotation: Duration,
     pub gateways: Option<OwnGateways>,
-    /// Where the gateways that an autoscaler names may be; anywhere if empty.
+    /// Where the gateways that an autoscaler names may be; anywhere but on loopback if empty.
     pub gateway_networks: Vec<IpNet>,
 }
 
@@ -90,9 +90,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     tokio::spawn(registration::run(cluster.clone(), options.webhook_configuration.clone()));
     tokio::spawn(queue::run(cluster.clone()));
     tokio::spawn(dcgm::run(cluster.clone()));
-    let fetcher = Fetcher::new(AddressRule(options.gateway_networks.clone()))?;
-    tokio::spawn(autoscale::run(cluster.clone(), options.gateways.clone(), fetcher));
     let is_loopback = admin_listen.ip().is_loopback();
+    // A controller that listens on loopback is being run beside its gateways, as in development.
+    let networks = options.gateway_networks.clone();
+    let fetcher = Fetcher::new(AddressRule { networks, allows_loopback: is_loopback })?;
+    tokio::spawn(autoscale::run(cluster.clone(), options.gateways.clone(), fetcher));
     let router = admin::router(
         cluster.clone(),
         log.clone(),

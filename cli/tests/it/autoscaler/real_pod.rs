@@ -75,7 +75,8 @@ pub async fn our_own_mutations_count(webhook: &Webhook) {
     site.node(1, 8, json!({})).await;
     site.resource_quota(json!({"hard": {"limits.memory": "25Gi"}})).await;
     let _signals = site.model("x", json!({}), 50.0, json!({})).await;
-    site.stops_at("x", 2, "Quota").await;
+    let status = site.stops_at("x", 2, "Quota").await;
+    assert!(status["conditions"].to_string().contains("allows 25Gi of"), "{status:#}");
     site.has_pods("x", 2, 0).await;
 }
 

@@ -89,3 +89,33 @@ pub async fn best_effort_work_gets_only_what_nobody_else_wants(webhook: &Webhook
     site.stays_at("batch", 1, 6).await;
     assert!(!site.has_event("Preempted").await);
 }
+
+pub async fn a_wake_does_not_evict_a_minimum(webhook: &Webhook) {
+    let site = Site::new(webhook, "minimums").await;
+    site.node(1, 2, json!({})).await;
+    let _least = site.model("least", json!({}), 0.0, json!({"minReplicas": 2})).await;
+    site.has_pods("least", 2, 0).await;
+    let (pod, pending) = (json!({"priorityClassName": "high"}), json!({"maxPendingPods": 2}));
+    let _waking = site.model("waking", pod, 50.0, pending).await;
+    let status = site.stops_at("waking", 0, "FreeGpus").await;
+    assert!(status["conditions"].to_string().contains("could evict"), "{status:#}");
+    site.stays_at("waking", 0, 10).await;
+    assert!(!site.has_event("Preempted").await);
+}
+
+/// A host port lets only one of the taker's pods onto the node.
+pub async fn gpus_go_back_when_the_taker_s_pods_cannot_be_scheduled(webhook: &Webhook) {
+    let site = Site::new(webhook, "host-port").await;
+    site.node(1, 4, json!({})).await;
+    let mut pod = site.pod_spec(1, json!({"priorityClassName": "high"}));
+    pod["containers"][0]["ports"] = json!([{"containerPort": 8000, "hostPort": 8000}]);
+    site.deploy("taker", 1, pod).await;
+    site.has_pods("taker", 1, 0).await;
+    let _giver = site.model("giver", json!({}), 50.0, json!({})).await;
+    site.has_pods("giver", 3, 0).await;
+    let _taker = site.autoscale("taker", 50.0, json!({})).await;
+    site.waits_until("taker", "a move", |it| it["status"]["replicas"].as_u64() > Some(1)).await;
+    site.stops_at("taker", 1, "Unschedulable").await;
+    site.has_pods("giver", 3, 0).await;
+    site.stays_at("giver", 3, 6).await;
+}

@@ -1,6 +1,6 @@
 //! The limits on one target that no other workload could lift by shrinking.
 
-use super::{Member, Party};
+use super::{Member, Party, UNSCHEDULABLE};
 use crate::autoscale::arbiter::{Obstacle, Request};
 use crate::policy::PolicyContext;
 
@@ -57,15 +57,14 @@ pub fn lowest(
     }
     if let Some(fault) = template.fault().filter(|_| *is_overdue) {
         limit(
-            replicas.all.len() as u32,
+            replicas.count(|replica| replica.is_whole),
             "PodsRefused",
             format!("its pods are not created: {fault}"),
         );
     }
     // The scheduler knows more than the inventory, such as volumes and pod affinity.
     if replicas.unschedulable() > spec.max_pending_pods / template.size() {
-        let message = "the scheduler finds no node for pods that it has; see their events";
-        limit(party.asked, "Unschedulable", message.to_owned());
+        limit(party.asked, "Unschedulable", UNSCHEDULABLE.to_owned());
     }
     all.into_iter().min_by_key(|(most, _)| *most)
 }

@@ -21,6 +21,8 @@ use crate::policy::PolicyContext;
 
 /// Bounds the other workloads for whose pods, on their way to a node, room is set aside.
 const MAX_ARRIVING: usize = 100;
+const UNSCHEDULABLE: &str =
+    "the scheduler finds no node for more of its pods; see the FailedScheduling events";
 
 /// One autoscaler in one round.
 pub struct Party {
@@ -57,7 +59,7 @@ pub struct Round {
     pools: Vec<Pool>,
     notes: Vec<Notes>,
     resources: Vec<Resource>,
-    /// For each resource that is a quota, what it allows.
+    /// What a status says of each quota, and of each node's CPU and memory, when it runs out.
     descriptions: Vec<String>,
 }
 
@@ -87,19 +89,23 @@ impl Party {
     /// A pool that takes no resource, and so always fits.
     fn pool(&self) -> Pool {
         let Request { spec, decision, replicas, template, is_overdue, .. } = &*self.request;
-        let missing =
-            if *is_overdue { self.asked.saturating_sub(replicas.all.len() as u32) } else { 0 };
+        // During a rollout, lowering the count would let the workload stop old pods that serve.
+        let unless_rolling = |count| if replicas.is_rolling { 0 } else { count };
+        let keeping = replicas.count_that_keeps(decision.replicas).min(self.asked);
         Pool {
             name: self.key.clone(),
             role: self.role,
             replicas: self.asked,
             min_replicas: spec.min_replicas,
-            wanted: decision.replicas,
+            wanted: decision.replicas.max(keeping.min(spec.max_replicas)),
+            is_refused: template.is_refused(),
             forecast: decision.forecast,
             ceiling: spec.max_replicas,
             max_pending: spec.max_pending_pods / template.size(),
-            // During a rollout, lowering the count would let the workload stop old pods that serve.
-            unschedulable: if replicas.is_rolling { 0 } else { replicas.unschedulable() + missing },
+            unready: self.asked - replicas.fleet(self.asked).ready,
+            unschedulable: unless_rolling(replicas.unschedulable()),
+            removable: unless_rolling(replicas.removable(self.asked, *is_overdue)),
+            buried: replicas.buried(),
             is_ordered: replicas.is_ordered,
             ..Pool::default()
         }
@@ -191,6 +197,7 @@ fn describe_replicas<'a>(
     };
     pool.gpus = members.iter().map(gpus).sum();
     pool.priority = members.iter().map(|member| member.pod.spec.priority).min().unwrap_or(0);
+    pool.never_preempts = members.iter().all(|it| it.pod.spec.preemption_policy == "Never");
     let (mut unplaced, mut leaving) = (Vec::new(), Vec::from_iter(&replicas.terminating));
     for (at, replica) in replicas.all.iter().enumerate() {
         let is_placed =
@@ -216,7 +223,7 @@ impl Round {
         let allocations = allocator.allocate(now, &self.resources, &self.pools);
         let grant = |((pool, notes), allocation): ((&Pool, &Notes), Allocation)| Grant {
             replicas: allocation.replicas,
-            obstacle: allocation.limit.and_then(|limit| self.obstacle(pool, notes, limit)),
+            obstacle: self.obstacle(pool, notes, &allocation),
             removed: allocation.removed.iter().map(|&at| notes.placed[at]).collect(),
             gave_way_to: allocation
                 .gave_way_to
@@ -227,23 +234,32 @@ impl Round {
         self.pools.iter().zip(&self.notes).zip(allocations).map(grant).collect()
     }
 
-    fn obstacle(&self, pool: &Pool, notes: &Notes, limit: Limit) -> Option<Obstacle> {
-        let (reason, message) = match limit {
+    fn obstacle(&self, pool: &Pool, notes: &Notes, allocation: &Allocation) -> Option<Obstacle> {
+        // A status is not rewritten for a new message, so the message has no count that could age.
+        let no_room = |lack: &str| {
+            let mut message = lack.to_owned();
+            if allocation.would_preempt {
+                message += "; it asks for no Pending pod, which could evict another autoscaler's";
+            } else if pool.max_pending > 0 {
+                message += &format!(", and {} may be Pending", pool.max_pending);
+            }
+            if let Some(fault) = &notes.fault {
+                message += &format!("; its pod was estimated, since a dry run failed: {fault}");
+            }
+            message
+        };
+        let (reason, message) = match allocation.limit? {
             Limit::Ceiling => return notes.ceiling.clone(),
             Limit::Quota(resource) => ("Quota", self.descriptions[resource].clone()),
             Limit::Draining => {
                 ("Draining", "the room for more is held by pods that are shutting down".to_owned())
             }
-            Limit::Nodes(fitting) => {
-                let mut message =
-                    format!("the GPUs that its pods could land on have room for {fitting}");
-                if pool.max_pending > 0 {
-                    message += &format!(", and {} more may be Pending", pool.max_pending);
-                }
-                if let Some(fault) = &notes.fault {
-                    message += &format!("; its pod was estimated, since a dry run failed: {fault}");
-                }
-                ("FreeGpus", message)
+            Limit::Unschedulable => ("Unschedulable", UNSCHEDULABLE.to_owned()),
+            Limit::BesideGpus(resource) if !self.descriptions[resource].is_empty() => {
+                ("NodeResources", no_room(&self.descriptions[resource]))
+            }
+            Limit::Nodes | Limit::BesideGpus(_) => {
+                ("FreeGpus", no_room("the GPUs that its pods could land on have no room for more"))
             }
         };
         Some(Obstacle { reason, message })

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anteroom_autoscaler::allocation::{Holding, Need, PodKind, Pool, Resource, Role};
-use chrono::TimeDelta;
+use chrono::{DateTime, TimeDelta, Utc};
 use foldhash::{HashMap, HashSet};
 
 use super::{Member, Party};
@@ -55,13 +55,17 @@ impl<'a> Resources<'a> {
         self.scaled.contains(uid)
     }
 
-    /// The resources, and a description of each that is a quota.
+    /// The resources, and a description of each that is a quota, CPU or memory.
     pub fn finish(self) -> (Vec<Resource>, Vec<String>) {
         let mut descriptions = vec![String::new(); self.all.len()];
         for (key, at) in self.indices {
-            if let Key::Quota(_, description) = key {
-                descriptions[at] = description;
-            }
+            descriptions[at] = match key {
+                Key::Quota(_, description) => description,
+                Key::Node(_, name) if name == "cpu" || name == "memory" => {
+                    format!("the nodes with free GPUs have too little `{name}` left")
+                }
+                _ => continue,
+            };
         }
         (self.all, descriptions)
     }
@@ -73,8 +77,12 @@ impl<'a> Resources<'a> {
         })
     }
 
+    fn is_overdue(&self, deadline: DateTime<Utc>) -> bool {
+        self.context.now - deadline >= OVERDUE
+    }
+
     fn is_leaving(&self, pod: &GpuPod) -> bool {
-        pod.deletion.is_some_and(|deadline| self.context.now - deadline < OVERDUE)
+        pod.deletion.is_some_and(|deadline| !self.is_overdue(deadline))
     }
 
     /// What those of the node's GPU pods that are `chosen` hold of a resource.
@@ -267,7 +275,7 @@ impl<'a> Resources<'a> {
             for line in quota::lines(&quota.json, &member.pod, &member.json, inventory) {
                 let description = format!(
                     "ResourceQuota `{}` allows {} of `{}`",
-                    line.quota, line.hard, line.name
+                    line.quota, line.stated, line.name
                 );
                 let left = Resource { free: line.hard - line.used, releasing: 0.0 };
                 let resource = self.index(Key::Quota(Some(namespace), description), |_| left);
@@ -275,6 +283,9 @@ impl<'a> Resources<'a> {
                 *lines.entry(resource).or_default() += line.amount * f64::from(member.count);
             }
         }
+        let deadline = |pod: &Pod| pod.metadata.deletion_timestamp.as_ref()?.parse().ok();
+        let is_stuck = |pod: &Pod| deadline(pod).is_some_and(|it| self.is_overdue(it));
+        let leaving = leaving.iter().filter(|pod| !is_stuck(pod)).count();
         for (resource, amount) in lines {
             let each = amount / f64::from(party.request.template.size());
             // A quota's status may be behind the pods that are known to exist.
@@ -284,7 +295,7 @@ impl<'a> Resources<'a> {
             let uncounted = (known - *unexplained).max(0.0);
             *unexplained += uncounted - known;
             self.all[resource].free += each * unplaced.len() as f64 - uncounted;
-            self.all[resource].releasing += each * leaving.len() as f64;
+            self.all[resource].releasing += each * leaving as f64;
             needs.push(Need { resource, amount, preemptible: 0.0 });
         }
         needs

@@ -42,7 +42,7 @@ fn party(
     let request = Request {
         namespace: "n".into(),
         spec: spec.clone(),
-        asked: pods.len() as u32,
+        asked: pods.iter().filter(|pod| !pod.is_terminating()).count() as u32,
         decision,
         replicas: Replicas::new(pods.to_vec(), 1, &Default::default()),
         template: Template { members, refusal: None }.into(),
@@ -131,7 +131,22 @@ fn a_sidecar_s_cpu_can_run_out_before_the_gpus() {
     let mut rig = Rig::new(1);
     rig.pod =
         json!({"containers": [gpus(1), {"name": "proxy", "resources": {"requests": {"cpu": 3}}}]});
-    assert_eq!(rig.limit().0, 4);
+    assert_eq!(rig.limit(), (4, "NodeResources"));
+}
+
+#[test]
+fn a_pod_that_is_stuck_terminating_frees_no_quota() {
+    for (minutes, expected) in [(1, "Draining"), (-5, "Quota")] {
+        let mut rig = Rig::new(1);
+        let deadline = Utc::now() + chrono::TimeDelta::minutes(minutes);
+        rig.add("own-1", 1, "a", 0).add("own-2", 1, "a", 0);
+        rig.own[1].metadata.deletion_timestamp = Some(deadline.to_rfc3339());
+        let full = json!({"pods": "2"});
+        rig.quotas = vec![
+            json!({"metadata": {"name": "q"}, "spec": {"hard": full}, "status": {"used": full}}),
+        ];
+        assert_eq!(rig.limit(), (1, expected));
+    }
 }
 
 #[test]

@@ -1,4 +1,7 @@
-//! The joint decision against a model of a cluster, in which pods take time to shut down.
+//! The joint decision against a model of a cluster, in which pods take time to shut down and
+//! the scheduler preempts.
+
+mod scheduler;
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
@@ -19,6 +22,10 @@ struct Rig {
     /// Each move's giver and taker.
     moves: Vec<(usize, usize)>,
     limits: Vec<Option<Limit>>,
+    evictions: u32,
+    /// A pool, and the most replicas that the scheduler places for it whatever is free.
+    hidden_limit: Option<(usize, usize)>,
+    startup: Seconds,
 }
 
 fn demand(replicas: f64, requests_each: f64) -> Demand {
@@ -59,6 +66,7 @@ impl Rig {
             lasting: needed,
             interactive_demand: demand(interactive, each),
             total_demand: demand(total, each),
+            startup: self.startup,
         };
         self
     }
@@ -101,21 +109,6 @@ impl Rig {
         self
     }
 
-    fn schedule(&mut self) {
-        let (mut supply, reach) =
-            (self.supply(), supply::Reach { releasing: false, preemptible: false });
-        let mut pools = Vec::from_iter(&mut self.pools);
-        pools.sort_by_key(|pool| -pool.priority);
-        for pool in pools {
-            while (pool.placed.len() as u32) < pool.replicas
-                && let Ok(holding) = supply.place(&pool.quotas, &pool.pods, reach)
-            {
-                pool.placed.push(holding[1..].to_vec());
-            }
-            pool.unschedulable = pool.replicas - pool.placed.len() as u32;
-        }
-    }
-
     fn asked(&self) -> Vec<u32> {
         self.pools.iter().map(|pool| pool.replicas).collect()
     }
@@ -149,7 +142,7 @@ fn minimums_and_a_first_replica_are_asked_for_with_no_node_and_pending_pods_up_t
     rig.pool(0, 2, 1, 1.0).pool(0, 0, 1, 1.0).pool(0, 0, 1, 1.0).load(1, 5.0, 0.0, 1.0);
     assert_eq!(rig.run(50).asked(), [2, 1, 0]);
     rig.pools[1].max_pending = 3;
-    assert_eq!((rig.run(50).asked(), rig.limits[1]), (vec![2, 3, 0], Some(Limit::Nodes(0))));
+    assert_eq!((rig.run(50).asked(), rig.limits[1]), (vec![2, 3, 0], Some(Limit::Nodes)));
     rig.pools[1].max_pending = 30;
     assert_eq!((rig.run(50).asked(), rig.limits[1]), (vec![2, 4, 0], Some(Limit::Quota(0))));
 }
@@ -164,6 +157,52 @@ fn a_burst_moves_nothing_and_a_lull_does_not_undo_a_move() {
     rig.load(1, 1.7, 0.0, 1.0).run(1).pools[1].wanted = 1;
     rig.pools[1].forecast.interactive = 1;
     assert_eq!(rig.run(5).asked(), [2, 2]);
+}
+
+#[test]
+fn a_burst_takes_a_lower_priority_s_replica_that_serves_nobody_even_across_lulls() {
+    for (load, unready, expected) in [(9.0, 1, [2, 2]), (1.9, 0, [2, 2]), (9.0, 0, [3, 1])] {
+        let mut rig = Rig::new(&[4.0], 99.0);
+        rig.pool(0, 1, 1, 1.0).pool(9, 1, 1, 1.0).load(0, load, 0.0, 1.0).run(1);
+        rig.load(1, 1.5, 0.0, 1.0).pools[0].unready = unready;
+        rig.pools[1].forecast.lasting = 1;
+        for wanted in [2, 1, 2, 1, 2, 2, 2, 2, 2] {
+            rig.pools[1].wanted = wanted;
+            rig.run(2);
+        }
+        assert_eq!(rig.asked(), expected, "{load} {unready}");
+    }
+}
+
+#[test]
+fn a_gained_replica_is_kept_for_ten_start_ups_unless_it_is_idle_or_a_higher_level_needs_it() {
+    let gained = || {
+        let mut rig = Rig { startup: 20.0, ..Rig::new(&[4.0], 99.0) };
+        rig.pool(0, 1, 1, 1.0).pool(0, 1, 1, 1.0).load(0, 9.0, 0.0, 1.0).run(1);
+        assert_eq!(rig.load(1, 2.5, 0.0, 9.0).run(20).asked(), [1, 3]);
+        rig
+    };
+    let mut rig = gained();
+    rig.load(0, 9.0, 0.0, 99.0).pools[1].wanted = 2;
+    assert_eq!(rig.run(150).asked(), [1, 3]);
+    assert_eq!(rig.run(100).asked(), [3, 1]);
+    assert_eq!(gained().load(1, 1.5, 0.0, 9.0).run(20).asked(), [2, 2]);
+    assert_eq!(gained().pool(9, 0, 1, 1.0).load(2, 1.5, 0.0, 1.0).run(20).asked(), [1, 1, 2]);
+}
+
+#[test]
+fn a_pool_gives_only_the_replica_that_a_lower_count_would_remove() {
+    // Its first replica is Pending and its other two serve.
+    let mut rig = Rig::new(&[2.0], 99.0);
+    rig.pool(0, 0, 1, 1.0).pool(9, 0, 1, 1.0).load(0, 9.0, 0.0, 1.0).run(1);
+    let pool = &mut rig.load(1, 0.5, 0.0, 1.0).pools[0];
+    (pool.replicas, pool.buried, pool.unschedulable, pool.is_ordered) = (3, 1, 1, true);
+    let resources = rig.supply().0;
+    let rounds = [2.0, 3.0, 4.0, 5.0].map(|now| {
+        let own = rig.allocator.allocate(now, &resources, &rig.pools).remove(0);
+        (own.replicas, own.removed)
+    });
+    assert_eq!(rounds, [(3, vec![]), (3, vec![]), (3, vec![]), (2, vec![1])]);
 }
 
 #[test]
@@ -194,7 +233,7 @@ fn only_whole_groups_are_asked_for_and_half_groups_complete_each_other() {
     assert_eq!(rig.pool(0, 0, 2, 8.0).load(0, 9.0, 0.0, 1.0).run(9).asked(), [2]);
     let mut rig = Rig::new(&[8.0; 4], 99.0);
     let pool = &mut rig.pool(0, 0, 2, 8.0).load(0, 9.0, 0.0, 1.0).pools[0];
-    (pool.replicas, pool.unschedulable) = (3, 2);
+    (pool.replicas, pool.unschedulable, pool.removable) = (3, 2, 2);
     (pool.placed, pool.partly_placed) = (vec![vec![(0, 8.0), (1, 8.0)]], vec![(2, 8.0), (3, 8.0)]);
     assert_eq!(rig.run(1).asked(), [2]);
 }
@@ -215,7 +254,7 @@ fn advice_takes_no_room_and_removes_nothing() {
     let mut rig = Rig::new(&[4.0], 99.0);
     rig.pool(9, 0, 1, 1.0).pool(0, 0, 1, 1.0).pools[0].role = Role::Advised;
     rig.load(0, 9.0, 0.0, 1.0).load(1, 2.5, 0.0, 1.0).run(50);
-    assert_eq!((rig.asked(), rig.limits[0]), (vec![0, 3], Some(Limit::Nodes(1))));
+    assert_eq!((rig.asked(), rig.limits[0]), (vec![0, 3], Some(Limit::Nodes)));
 }
 
 /// A random cluster. Replicas are single GPUs unless `is_mixed`.
@@ -250,11 +289,16 @@ fn whatever_the_cluster_it_settles_and_leaves_only_required_replicas_pending() {
         for _ in 0..3 {
             shuffle_loads(&mut rig, random);
             let settled = rig.run(120).asked();
-            rig.moves.clear();
+            (rig.moves, rig.evictions) = (vec![], 0);
             assert_eq!((rig.run(30).asked(), &rig.moves), (settled, &vec![]), "seed {seed}");
+            assert_eq!(rig.evictions, 0, "seed {seed}");
             for pool in &rig.pools {
-                let required = pool.min_replicas.max(1).min(pool.wanted);
-                assert_eq!(pool.replicas, required.max(pool.placed.len() as u32), "seed {seed}");
+                // A first replica is not asked for where it could evict a lower priority.
+                let is_lowest = rig.pools.iter().all(|other| other.priority >= pool.priority);
+                let [least, most] = [is_lowest.into(), 1].map(|first: u32| {
+                    pool.min_replicas.max(first).min(pool.wanted).max(pool.placed.len() as u32)
+                });
+                assert!((least..=most).contains(&pool.replicas), "seed {seed}");
                 assert!(pool.replicas <= pool.wanted, "seed {seed}");
             }
         }
