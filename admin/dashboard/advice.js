@@ -79,6 +79,7 @@ export function adviceOn({ code, limit, status, bottleneck, class: className }, 
     return [why, code === "queue_full" ? `${change} Or raise \`max_queue\` or \`max_queue_bytes\`.` : change];
   }
   const [why, change] = OUTCOMES[code] ?? ["", ""];
+  if (limit?.field === "budgets") return [`A budget of the ${limit.of} is used up`, change];
   if (limit && code === "request_exceeds_limit") return [`${why}: ${limitName(limit)}`, change];
   if (limit) return [`It is over ${limitName(limit)}`, `Raise \`${limit.field}\` on the ${limit.of}.`];
   if (code !== "backend_rejected") return [why, change];

@@ -20,6 +20,8 @@ export const amount = (value) => (value == null ? NONE : COMPACT.format(value));
 /** @type {(seconds: number | null | undefined) => string} */
 export function duration(seconds) {
   if (seconds == null) return NONE;
+  if (seconds >= 7200) return `${amount(seconds / 3600)} h`;
+  if (seconds >= 120) return `${amount(seconds / 60)} min`;
   return seconds < 1 ? `${amount(seconds * 1000)} ms` : `${amount(seconds)} s`;
 }
 

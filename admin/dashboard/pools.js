@@ -13,7 +13,7 @@ const MAX_EVENTS = 6;
 export const chosenPool = () => new URLSearchParams(location.hash.slice(1)).get("pool") ?? "";
 
 /** @type {(overview: Overview) => HTMLElement} */
-export function poolList({ pools, pool: chosen }) {
+export function poolList({ pools, pool: chosen, dry_run }) {
   const link = (/** @type {PoolSummary} */ { name }) => {
     const anchor = make("a", "", name);
     anchor.setAttribute("href", `#${new URLSearchParams({ pool: name })}`);
@@ -28,7 +28,7 @@ export function poolList({ pools, pool: chosen }) {
     ["In time", (pool) => (attainmentOf(pool) == null ? NONE : percent(attainmentOf(pool) ?? 0)), "figure"],
     ["Waiting", ({ waiting }) => amount(waiting), "figure"],
     ["Preemptions", ({ preemptions }) => amount(preemptions), "figure"],
-    ["State", (pool) => make("span", toneOf(pool), ...stateOf(pool))],
+    ["State", (pool) => make("span", toneOf(pool), ...stateOf(pool, dry_run))],
   ]);
   return panel("Pools", pools.length > 1 ? "last minute; choose one for its charts and backends" : "last minute", rows);
 }

@@ -25,19 +25,21 @@ export const worstFirst = (pools) => pools.toSorted((a, b) => (attainmentOf(a) ?
 /** @type {(pool: PoolSummary) => Tone} */
 export const toneOf = (pool) => (isLate(pool) ? "bad" : pool.up < pool.backends || pool.up === 0 ? "warn" : "good");
 
-/** @type {(pool: PoolSummary) => Content[]} */
-export function stateOf(pool) {
+/** @type {(pool: PoolSummary, isDryRun: boolean) => Content[]} */
+export function stateOf(pool, isDryRun) {
   const { up, backends, loss, attainment, tally } = pool;
   const lost = loss ? ` ${loss.backend} was lost at ${clock(loss.time)}: ${loss.why}.` : "";
   if (up === 0) return [`No backend is up.${lost} `, prose("Start one, or correct `backends` or `health.path`.")];
   const missing = up < backends ? `${up} of ${backends} backends are up.${lost} ` : "";
   if (!isLate(pool)) return [missing || "Well."];
   const full = adviceOnBottleneck(pool.bottleneck, pool.is_capped);
-  const slow = tally.shortfalls === 0 ? " Replies are slower than its objectives. Add backends, or loosen them." : "";
-  return [
-    `${missing}${percent(attainment ?? 0)} served in time`,
-    prose(full ? `: ${full[0]}. ${full[1]}` : `.${slow}`),
+  const remedies = [
+    tally.shortfalls > 0 && !full && ". The table of who is not served says why.",
+    isDryRun && ", as nothing is held back. With `mode: enforce`, some are refused and the rest kept in time.",
+    full && `: ${full[0]}. ${full[1]}`,
   ];
+  const remedy = remedies.find(Boolean) || ". Replies are slower than its objectives. Add backends, or loosen them.";
+  return [`${missing}${percent(attainment ?? 0)} served in time`, prose(remedy)];
 }
 
 /** @type {(overview: Overview) => HTMLElement} */
@@ -53,7 +55,11 @@ export function alarms({ dry_run, draining, config_is_current, redis_fallback, u
     [!!batches?.some((batch) => batch.is_late), "warn", "A batch would miss its window at this pace. Add backends."],
   ];
   for (const pool of troubled.slice(0, MAX_POOL_NOTICES)) {
-    all.push([true, toneOf(pool), make("span", "", make("strong", "", `Pool ${pool.name}. `), ...stateOf(pool))]);
+    all.push([
+      true,
+      toneOf(pool),
+      make("span", "", make("strong", "", `Pool ${pool.name}. `), ...stateOf(pool, dry_run)),
+    ]);
   }
   all.push([more > 0, "warn", `Further pools in trouble: ${more}.`]);
   const isWell = !dry_run && causes.length === 0 && !all.some(([holds]) => holds);
@@ -66,11 +72,11 @@ export function alarms({ dry_run, draining, config_is_current, redis_fallback, u
 
 /** @type {(overview: Overview) => HTMLElement} */
 export function tiles({ traffic, dry_run, pools }) {
-  const latest = traffic.slice(-5);
+  const latest = traffic.slice(-60);
   /** @type {(title: string, field: keyof Traffic, tone?: Tone) => HTMLElement} */
-  const rate = (title, field, tone = "") => {
-    const mean = latest.reduce((sum, sample) => sum + sample[field], 0) / (latest.length || 1);
-    return tile(title, amount(mean), "requests a second", mean > 0 ? tone : "");
+  const count = (title, field, tone = "") => {
+    const total = Math.round(latest.reduce((sum, sample) => sum + sample[field], 0));
+    return tile(title, amount(total), "in the last minute", total > 0 ? tone : "");
   };
   const [worst] = worstFirst(pools);
   const met = worst ? attainmentOf(worst) : null;
@@ -78,11 +84,11 @@ export function tiles({ traffic, dry_run, pools }) {
   return make(
     "div",
     "tiles",
-    rate("Offered", "offered"),
-    rate("Served", "served"),
-    rate("Refused", "refused", "warn"),
-    rate("Failed", "failed", "bad"),
-    ...(dry_run ? [rate("Would be refused", "would_refuse", "warn")] : []),
+    count("Offered", "offered"),
+    count("Served", "served"),
+    count("Refused", "refused", "warn"),
+    count("Failed", "failed", "bad"),
+    ...(dry_run ? [count("Would be refused", "would_refuse", "warn")] : []),
     met == null
       ? tile("Served in time", NONE, "no requests in the last minute")
       : tile("Served in time", percent(met), scope, toneOf(worst)),

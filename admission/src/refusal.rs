@@ -60,13 +60,14 @@ pub struct Refusal {
     pub limit: Option<Limit>,
 }
 
-/// One of the `limits` of a key or of its tenant.
+/// One of the `limits` of a key or of its tenant, or their `budgets`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Limit {
     /// `key` or `tenant`.
     pub of: &'static str,
     /// Its field in the configuration.
     pub field: &'static str,
+    /// 0 for `budgets`.
     pub value: u64,
 }
 

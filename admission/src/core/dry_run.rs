@@ -67,6 +67,9 @@ impl Admission {
             // One that came before any reply had ended has only a default for its length.
             let each = if request.arrived < now { mean_output } else { job.output / job.sequences };
             let output = (each * correction).min(limit) * job.sequences.min(job.output);
+            // Costs that were learned wholly under overload may be out either way. The measured rate alone gives
+            // the least that would be refused.
+            let slowdown = if request.arrived < now { slowdown } else { slowdown.max(1.0) };
             let Some(entrant) = self.entrant(ticket, &Job { output, ..job }, slowdown) else {
                 continue;
             };
@@ -82,8 +85,9 @@ impl Admission {
                         self.accounts.settle(now, key, paid, 0.0, 0.0);
                     }
                     let limit = cap.and_then(|at| self.accounts.cap_of(key, at));
-                    let bottleneck =
-                        self.bottleneck_now(now, id).filter(|_| reason != Reason::Concurrency);
+                    let bottleneck = self
+                        .bottleneck_now(now, id)
+                        .filter(|_| reason != Reason::Concurrency && arrived >= now);
                     Some(DryRun::WouldRefuse(Refusal {
                         limit,
                         bottleneck,
@@ -127,7 +131,7 @@ impl Admission {
                 .map(|it| it.limits.max_concurrency.map(|cap| cap.div_ceil(gateways))),
             patience: ttft.fold(request.timeout_at - request.arrived, f64::min),
             standing: self.standing_wait(pool, entry.class),
-            alone: alone.min(slots / per_second),
+            alone: alone.min(slowdown * slots / per_second),
             crowded: slowdown * slots / per_second,
             slots: slots as usize,
             max_queue: pool.settings.max_queue as usize,
@@ -144,7 +148,7 @@ impl Pool {
         let running: usize = self.usable().map(|(_, backend)| backend.running.len()).sum();
         let is_overfull = running as f64 > self.pace_of(&typical)?.0;
         let (served, per_second) = self.throughput.measure(now, is_overfull, typical)?;
-        Some((self.pace_of(&served)?.1 / per_second).max(1.0))
+        Some(self.pace_of(&served)?.1 / per_second)
     }
 
     /// This gateway's slots when the pool is full, how many requests like `job` those end a second, and how long

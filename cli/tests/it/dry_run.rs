@@ -120,6 +120,20 @@ async fn dry_run_says_that_it_cannot_tell_for_a_model_that_only_some_backends_ha
 }
 
 #[tokio::test]
+async fn a_budget_s_refusal_is_logged_with_whose_it_is_and_the_model() {
+    let budgets = json!({"budgets": [{"period": "day", "tokens": 1}]});
+    let (mut backend, gateway) =
+        pair(json!({"store": {"path": "store.db"}, "tenants": budgets})).await;
+    gateway.round_trip(&mut backend, "a").await.text().await.unwrap();
+    let line =
+        gateway.logged(&header(&gateway.ask("a", &chat()).await.unwrap(), "x-request-id")).await;
+    assert_eq!(
+        [&line["outcome"], &line["limit"], &line["model"]],
+        ["budget_exhausted", "tenant.budgets", "m"]
+    );
+}
+
+#[tokio::test]
 async fn in_dry_run_a_real_failure_is_not_blamed_on_a_predicted_limit() {
     let (mut backend, gateway) =
         pair(merged(limits(json!({"requests_per_minute": 0})), json!({"mode": "dry-run"}))).await;

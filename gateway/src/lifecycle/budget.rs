@@ -1,5 +1,6 @@
 //! Refuses a request whose key or tenant has used up a budget.
 
+use anteroom_admission::Limit;
 use anteroom_config::Mode;
 
 use super::{Caller, Rejection};
@@ -17,6 +18,8 @@ pub fn check(caller: &Caller, mode: Mode, record: &mut Record) -> Result<(), Rej
     let Some(worst) = standings.filter(|it| it.is_exhausted()).max_by_key(|it| it.resets_at) else {
         return Ok(());
     };
+    let of = if worst.key.is_some() { "key" } else { "tenant" };
+    record.limit = Some(Limit { of, field: "budgets", value: 0 });
     if mode == Mode::DryRun {
         record.dry_run = Some(Outcome::BUDGET_EXHAUSTED);
         return Ok(());

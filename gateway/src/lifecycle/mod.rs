@@ -98,7 +98,6 @@ impl Lifecycle {
     ) -> Result<(), Rejection> {
         let options = Options::read(&call)?;
         record.class = Some(options.class.clone());
-        budget::check(&call.caller, options.mode, record)?;
         let (body, allocation) = Box::pin(body::read(self, &call, &options.class, body)).await?;
         let headers =
             headers::for_backend(&std::mem::take(&mut call.headers), call.route.api, record);
@@ -152,6 +151,7 @@ impl Lifecycle {
         record: &mut Record,
         reply: &mut Reply,
     ) -> Result<(), Rejection> {
+        budget::check(caller, options.mode, record)?;
         let mut arrival = request.arrival(caller, options, record.waited.as_secs_f64());
         if record.dry_run == Some(Outcome::BUDGET_EXHAUSTED) {
             arrival.payment = Payment::Refused(Refusal::forever(Reason::Budget));
