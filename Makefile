@@ -15,11 +15,15 @@ test: build-tools
 	@scripts/need curl redis-server $(POSTGRES)
 	cargo test --locked --workspace -- --test-threads 6
 
+# These tests run simulated engines against objectives in real time, so they get the machine to themselves.
+ALONE := the_demo_s dry_run::
+
 e2e: build-tools
 	@scripts/need $(POSTGRES) python3=python3-venv npm redis-cli=redis-tools chromium chromedriver=chromium-driver
 	@scripts/rig python js-clients llama model valkey kubernetes helm prometheus
 	.rigs/prometheus/bin/promtool test rules deploy/alerts.test.yaml
-	cargo test --locked --workspace --test it -- --ignored --test-threads 1
+	cargo test --locked --workspace --test it -- --ignored --test-threads 3 $(addprefix --skip ,$(ALONE))
+	cargo test --locked --workspace --test it -- --ignored --test-threads 1 $(ALONE)
 	.rigs/python/bin/pytest e2e
 
 lint: build-tools

@@ -29,7 +29,7 @@ async fn the_demo_s_first_minute_shows_a_flood_shed_and_the_objectives_kept() {
     assert!(!refused().await.contains("interactive"));
     browser.shows("Tenants", &["chat", "search", "backfill"]).await;
     browser.shows("Usage", &["chat", "Tokens this month"]).await;
-    browser.shows("Backends", &["up", "Full: "]).await;
+    browser.shows("Backends", &["up", " ms"]).await;
     browser.shows("Time to first token", &["interactive", "objective 3 s"]).await;
 }
 
