@@ -73,7 +73,7 @@ impl Admission {
                 Some(Err(blocked)) => wait.min(blocked.wait),
                 None => wait,
             };
-            let wait = match self.pools[id].is_divided().then(|| self.pass(now, id, ticket)) {
+            let wait = match self.may_pass(&self.pools[id]).then(|| self.pass(now, id, ticket)) {
                 Some(Ok(())) => continue,
                 Some(Err(sooner)) => wait.min(sooner),
                 None => wait,

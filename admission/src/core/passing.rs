@@ -8,9 +8,15 @@ use foldhash::HashMap;
 use super::Admission;
 use crate::pool::{Placement, Pool};
 use crate::request::Request;
-use crate::{BackendId, PoolId, Seconds, Ticket};
+use crate::{BackendId, PoolId, Reach, Seconds, Ticket};
 
 impl Admission {
+    /// Whether the first waiter may leave a backend to others. Asking this first spares a walk over the queue.
+    pub(super) fn may_pass(&self, pool: &Pool) -> bool {
+        let is_narrow = |first: Ticket| self.requests[first.slot].reach != Reach::default();
+        pool.is_divided() && (pool.is_mixed || pool.queue.next().is_none_or(is_narrow))
+    }
+
     /// The first waiter of each lane, in the queue's order, down to `lowest_class`. Takes time in proportion to
     /// the number of waiters.
     fn lane_heads(&self, pool: &Pool, lowest_class: usize) -> Vec<Ticket> {
@@ -44,7 +50,7 @@ impl Admission {
     /// Where a newcomer may run although waiters are ahead of it.
     pub(super) fn place_past_waiters(&self, now: Seconds, request: &Request) -> Option<Placement> {
         let (pool, mut reserved) = (&self.pools[request.pool], Vec::new());
-        if !pool.is_divided() {
+        if !self.may_pass(pool) {
             return None;
         }
         for head in self.lane_heads(pool, request.entry.class) {

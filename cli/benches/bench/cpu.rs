@@ -10,10 +10,8 @@ use crate::proxies::Proxy;
 use crate::{median, print_table, stub};
 
 const ROUNDS: usize = 9;
-const OPEN_STREAMS: usize = 10_000;
-/// Each stream on HTTP/1.1 takes two descriptors. With these few on one HTTP/2 connection, all
-/// fit within a limit of 20,000.
-const OF_THOSE_HTTP2: usize = 100;
+/// Two descriptors for each fit within a limit of 20,000.
+const OPEN_STREAMS: usize = 9000;
 
 struct Workload {
     name: &'static str,
@@ -103,7 +101,7 @@ async fn measure(proxy: &Proxy, workload: &Workload) -> f64 {
 
 /// A busy host makes the backend look slow. That must delay requests, not refuse them.
 fn patient() -> Value {
-    json!({"classes": [{"name": "standard", "queue_timeout": "10m"}]})
+    json!({"classes": [{"name": "standard", "queue_timeout": "10m"}], "pools": {"objectives": {"ttft": "10m"}}})
 }
 
 pub async fn per_request() {
@@ -150,15 +148,9 @@ pub async fn per_open_stream() {
     let proxy =
         Proxy::anteroom(&backend, json!({"pools": {"max_concurrency_per_backend": OPEN_STREAMS}}))
             .await;
-    let builder = || reqwest::Client::builder().no_proxy();
-    let (http1, http2, body) = (
-        builder().build().unwrap(),
-        builder().http2_prior_knowledge().build().unwrap(),
-        body(2000, true),
-    );
-    let open = async |number: usize| {
-        let http = if number < OF_THOSE_HTTP2 { &http2 } else { &http1 };
-        let mut reply = request(http, &proxy, &body)
+    let (http, body) = (direct(), body(2000, true));
+    let open = async |_| {
+        let mut reply = request(&http, &proxy, &body)
             .header("x-stub", "hold")
             .send()
             .await
