@@ -219,7 +219,8 @@ impl Stream {
                 (Some(Outcome::BACKEND_ERROR), Ending::Interrupted(usage))
             }
             Some(_) => (Some(Outcome::BACKEND_ERROR), Ending::Rejected),
-            None if is_at_end || self.meter.is_complete => {
+            // The client of an assembled answer has nothing until the end.
+            None if is_at_end || (self.meter.is_complete && self.assembler.is_none()) => {
                 (Some(Outcome::OK), Ending::Served(usage))
             }
             None => (None, Ending::Interrupted(usage)),

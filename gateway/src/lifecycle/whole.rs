@@ -101,11 +101,12 @@ pub async fn relay(
     }
     let mut scanner = scanner_for(&head);
     scanner.feed(&whole);
-    let usage = scanner.usage().or_else(|| usage_of_route(request.kind.route.api, &whole));
-    settle(&head, usage, permit, true);
-    if let Some(usage) = usage.filter(|_| request.shape.sequences > 1) {
-        settle(&head, Some(with_every_choice(usage, request, backend, &whole).await), permit, true);
+    let mut usage = scanner.usage().or_else(|| usage_of_route(request.kind.route.api, &whole));
+    if let Some(reported) = usage.filter(|_| request.shape.sequences > 1) {
+        settle(&head, usage, permit, false);
+        usage = Some(with_every_choice(reported, request, backend, &whole).await);
     }
+    settle(&head, usage, permit, true);
     if let Some(usage) =
         request.parts.as_ref().and_then(|parts| parts.usage()).filter(|_| !is_failure)
     {

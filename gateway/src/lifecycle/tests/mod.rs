@@ -13,7 +13,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use http::Response;
 use http_body::Frame;
-use http_body_util::{BodyExt, StreamBody};
+use http_body_util::{BodyExt, Full, StreamBody};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -35,15 +35,21 @@ fn chat() -> Value {
 /// Reads a reply, but drops the request at its `polls`-th wait. Returns whether it ended before that.
 async fn read_until_dropped(
     response: impl Future<Output = Response<ReplyBody>>,
-    mut polls: usize,
+    polls: usize,
 ) -> bool {
-    let mut request = pin!(async {
+    let request = async {
         let mut body = response.await.into_body();
         while body.frame().await.is_some() {
             // A client that is slow to take each piece.
             tokio::task::yield_now().await;
         }
-    });
+    };
+    ends_within(request, polls).await
+}
+
+/// Whether `request` ends before its `polls`-th wait, at which it is dropped.
+async fn ends_within(request: impl Future<Output = ()>, mut polls: usize) -> bool {
+    let mut request = pin!(request);
     poll_fn(|context| match request.as_mut().poll(context) {
         Poll::Ready(()) => Poll::Ready(true),
         Poll::Pending if polls == 0 => Poll::Ready(false),
@@ -107,6 +113,39 @@ async fn a_request_dropped_at_any_await_has_one_outcome_and_holds_nothing() {
     // Unsent; sent; after each token; after the usage; after the last event; to the end.
     let left = [0, 5, 6, 7, 8, 53].map(|tokens| ("client_closed", tokens));
     assert_eq!(seen, left.into_iter().chain([("ok", 53), ("ended", 53)]).collect());
+}
+
+/// A batch row is logged from its record and charged with its result, so the two must agree.
+#[tokio::test(start_paused = true)]
+async fn a_reply_that_is_sent_whole_is_ok_only_if_its_caller_got_it() {
+    let messages = &chat()["messages"];
+    let assembled = json!({"model": "m", "messages": messages, "max_tokens": 100});
+    let events = [TOKEN, USAGE, DONE].concat();
+    let two_choices = json!({"model": "m", "messages": messages, "n": 2});
+    let choice = json!({"message": {"content": "hi"}});
+    let usage = json!({"prompt_tokens": 5, "completion_tokens": 1});
+    let first_counted = json!({"choices": [choice, choice], "usage": usage, "timings": {}});
+    for (body, content_type, text) in [
+        (assembled, "text/event-stream", events),
+        (two_choices, "application/json", first_counted.to_string()),
+    ] {
+        for polls in 0.. {
+            let (rig, text) = (Rig::new(ONE_SLOT), text.clone());
+            let backend = rig.clone();
+            tokio::spawn(async move {
+                backend.next_sent().await.answer(200, content_type).write(text).await;
+            });
+            let response = rig.respond(CHAT, "batch", Full::from(body.to_string()));
+            let read = async { drop(response.await.into_body().collect().await.unwrap()) };
+            let has_reply = ends_within(read, polls).await;
+            sleep(Duration::from_secs(1)).await;
+            let expected = if has_reply { Outcome::OK } else { Outcome::CLIENT_CLOSED };
+            assert_eq!(rig.settled()[0].0, expected, "{content_type} at {polls}");
+            if has_reply {
+                break;
+            }
+        }
+    }
 }
 
 #[tokio::test(start_paused = true)]
