@@ -4,6 +4,7 @@ use crate::backend::ModelId;
 use crate::estimate::{Estimate, cost};
 use crate::pacing::{InFlightId, Job};
 use crate::priority::POLICY;
+use crate::queue::LaneId;
 use crate::registry::TenantId;
 use crate::{BackendId, KeyId, PoolId, Prefix, Refusal, Seconds, Shape};
 
@@ -159,6 +160,7 @@ pub(crate) struct QueueEntry {
     /// The fraction of the tenant's traffic that comes to this gateway. It scales the weight.
     pub portion: f64,
     pub class: usize,
+    pub lane: LaneId,
     /// In the units of [`crate::estimate::cost`].
     pub cost: f64,
     pub bytes: u64,

@@ -5,6 +5,7 @@ use crate::backend::ModelId;
 use crate::estimate::Estimate;
 use crate::pool::Placement;
 use crate::priority::POLICY;
+use crate::queue::LaneId;
 use crate::request::{Legs, QueueEntry, Request};
 use crate::{
     Arrival, Bottleneck, DryRun, Event, KeyId, Payment, PoolId, Quota, Reason, Refusal, Seconds,
@@ -179,6 +180,7 @@ impl Admission {
             weight,
             portion: 1.0,
             class: self.class_index(class),
+            lane: LaneId::default(),
             cost,
             bytes,
             pause: None,
@@ -190,6 +192,8 @@ impl Admission {
         let (pool, estimate) = (&self.pools[arrival.pool], self.estimate(&arrival));
         let mut entry = self.queue_entry(arrival.key, arrival.class, 0.0, arrival.bytes);
         entry.portion = pool.share.portions.get(&entry.tenant).copied().unwrap_or(1.0);
+        let model = (!arrival.model.is_empty()).then(|| ModelId::of(arrival.model));
+        entry.lane = LaneId::of(model, &arrival.reach);
         let timeout = self.classes[entry.class].queue_timeout.seconds();
         let is_cold = timeout > 0.0 && pool.is_cold();
         let timeout = if is_cold { pool.settings.cold_start_timeout } else { timeout };
@@ -200,7 +204,7 @@ impl Admission {
             entry,
             estimate,
             prefix: arrival.prefix,
-            model: (!arrival.model.is_empty()).then(|| ModelId::of(arrival.model)),
+            model,
             reach: arrival.reach,
             is_light: arrival.is_light,
             streamed: arrival.streamed,

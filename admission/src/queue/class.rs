@@ -15,7 +15,9 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::drain_rate::DrainRate;
+use super::lanes::Lanes;
 use super::retries::RetrySchedule;
+use super::turn::{Rank, Turn};
 use crate::heap::Heap;
 use crate::registry::TenantId;
 use crate::request::QueueEntry;
@@ -24,37 +26,6 @@ use crate::{KeyId, Seconds, Ticket};
 
 /// How many tenants, and waiters of each, are looked at for one that may pass a held request.
 const LOOKAHEAD: (usize, usize) = (32, 8);
-
-/// A waiter's place in its key's queue.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Turn {
-    Paused(u64, Ticket),
-    NextPart(Ticket),
-    New(Ticket),
-}
-
-impl Turn {
-    fn of(ticket: Ticket, entry: &QueueEntry) -> Self {
-        match entry.pause {
-            Some(_) if entry.is_between_parts => Self::NextPart(ticket),
-            Some(pause) => Self::Paused(pause, ticket),
-            None => Self::New(ticket),
-        }
-    }
-
-    /// Its place among all tenants, given its own tenant's `counter`.
-    fn rank(self, counter: f64) -> (f64, u64) {
-        match self {
-            Self::Paused(pause, _) => (f64::NEG_INFINITY, pause),
-            Self::NextPart(ticket) | Self::New(ticket) => (counter, ticket.serial),
-        }
-    }
-
-    fn ticket(self) -> Ticket {
-        let (Self::Paused(_, ticket) | Self::NextPart(ticket) | Self::New(ticket)) = self;
-        ticket
-    }
-}
 
 #[derive(Default)]
 pub(crate) struct ClassQueue {
@@ -73,11 +44,12 @@ pub(crate) struct ClassQueue {
     flow_of: Vec<Option<u32>>,
     other_key_queues: HashMap<KeyId, KeyQueue>,
     /// Flows with a request that may run, by counter.
-    ready: Heap<(f64, u64)>,
+    ready: Heap<Rank>,
     ready_work: f64,
     ready_weight: f64,
     /// Flows with new waiters, largest footprint per weight first.
     loads: Heap<f64>,
+    lanes: Lanes,
 }
 
 #[derive(Default)]
@@ -148,12 +120,9 @@ impl ClassQueue {
         near.into_iter().map(|(_, ticket)| ticket).find(|&ticket| may_pass(ticket))
     }
 
-    /// The waiters of every tenant that is under its cap, each with its rank. The lowest goes first.
-    pub fn ranked(&self) -> impl Iterator<Item = ((f64, u64), Ticket)> {
-        self.ready.ids().map(|at| &self.flows[at]).flat_map(|flow| {
-            let turns = flow.first_key_queue.tickets.iter().chain(flow.other_keys_waiters.iter());
-            turns.map(|turn| (turn.rank(flow.counter), turn.ticket()))
-        })
+    /// The first waiter of each lane among those that `may_run`, in the queue's order.
+    pub fn lane_heads(&self, may_run: impl Fn(Ticket) -> bool) -> Vec<Ticket> {
+        self.lanes.heads(may_run)
     }
 
     pub fn ready_work(&self) -> f64 {
@@ -170,6 +139,8 @@ impl ClassQueue {
         if let Some(waiters) = self.other_keys_waiters(entry) {
             waiters.insert(ticket);
         }
+        let at = self.flow_index(entry);
+        self.lanes.insert(at, entry.lane, ticket);
         self.edit(now, entry, footprint(entry), |line, flow_open| {
             line.tickets.insert(ticket);
             line.work += entry.cost;
@@ -186,6 +157,8 @@ impl ClassQueue {
         if let Some(waiters) = self.other_keys_waiters(entry) {
             waiters.remove(ticket);
         }
+        let at = self.flow_index(entry);
+        self.lanes.remove(at, entry.lane, ticket);
         self.edit(now, entry, -footprint(entry), |line, _| {
             line.tickets.remove(ticket);
             line.work -= entry.cost;
@@ -332,6 +305,7 @@ impl ClassQueue {
         let counted = if head.is_some() { flow.open_work } else { 0.0 };
         self.ready_work += counted - std::mem::replace(&mut flow.counted, counted);
         self.ready.set(at, head.map(|head| head.rank(flow.counter)));
+        self.lanes.rank(at, head.map(|_| flow.counter));
         let backlogged = self.ready.first().is_some();
         if !backlogged {
             // Resets the sums, which gather rounding errors.

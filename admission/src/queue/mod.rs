@@ -2,11 +2,14 @@
 
 mod class;
 mod drain_rate;
+mod lanes;
 mod retries;
+mod turn;
 
 use anteroom_config::Class;
 
 pub(crate) use self::class::ClassQueue;
+pub(crate) use self::lanes::LaneId;
 use crate::request::QueueEntry;
 use crate::{Seconds, Ticket};
 
