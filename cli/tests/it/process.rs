@@ -1,5 +1,6 @@
 //! The gateway within its process's limits: descriptors, log output, key files and Redis at start.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::panic::AssertUnwindSafe;
 use std::process::{Command, Stdio};
@@ -9,13 +10,46 @@ use tokio::net::TcpStream;
 
 use crate::harness::*;
 
+/// Its process has descriptors for fewer than 100 clients.
+async fn short_of_descriptors(setup: &Value) -> Gateway {
+    let mut limited = Command::new("sh");
+    limited.args(["-c", r#"ulimit -n 256 && exec "$0" serve "$@""#, &binary()]);
+    Gateway::start_with(setup, &mut limited).await
+}
+
+#[tokio::test]
+async fn descriptors_bound_the_requests_on_backends_and_not_those_that_wait() {
+    for (cap, is_refused) in [(1, false), (1000, true)] {
+        let mut backend = Backend::start().await;
+        let patch =
+            json!({"pools": {"max_concurrency_per_backend": cap}, "tenants": {"class": "batch"}});
+        let gateway = short_of_descriptors(&config(&backend.url, patch)).await;
+        let http = reqwest::Client::builder().no_proxy().http2_prior_knowledge().build().unwrap();
+        let post = || http.post(format!("http://{}{CHAT}", gateway.address)).bearer_auth("sk-a");
+        // The first opens the connection that all share.
+        let mut replies = vec![go(post().json(&chat()))];
+        let first = backend.next().await;
+        replies.extend((1..300).map(|_| go(post().json(&chat()))));
+        eventually("all to wait, or one to be refused", async || {
+            let refused = gateway.metric("requests_total", &[]).await;
+            (refused > 0.0 || gateway.waiting().await == 299.0).then_some(())
+        })
+        .await;
+        backend.automate(async |call| call.ok());
+        first.ok();
+        let mut statuses = BTreeSet::new();
+        for reply in replies {
+            statuses.insert(reply.await.unwrap().status().as_u16());
+        }
+        assert_eq!(Vec::from_iter(statuses), if is_refused { vec![200, 429] } else { vec![200] });
+    }
+}
+
 #[tokio::test]
 async fn idle_sockets_with_no_key_crowd_out_no_client_backend_or_operator() {
     let mut backend = Backend::start().await;
-    let mut limited = Command::new("sh");
-    limited.args(["-c", r#"ulimit -n 256 && exec "$0" serve "$@""#, &binary()]);
     let setup = config(&backend.url, json!({"pools": {"health": {"interval": "50ms"}}}));
-    let gateway = Gateway::start_with(&setup, &mut limited).await;
+    let gateway = short_of_descriptors(&setup).await;
     let (stream, reply) = gateway.open_stream(&mut backend, "a").await;
     let mut idle = Vec::new();
     for address in [&gateway.address, &gateway.admin].into_iter().cycle().take(800) {

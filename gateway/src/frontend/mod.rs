@@ -81,7 +81,7 @@ pub struct Frontend {
     pub directory: Directory,
     /// Wakes the batch runner.
     batch_changed: Notify,
-    /// The most requests at once, each of which needs a connection to a backend.
+    /// The most requests that the process has memory for.
     max_requests: usize,
     /// While it drains: how long it expects to be away.
     away_for: ArcSwapOption<Seconds>,
@@ -277,7 +277,7 @@ impl Frontend {
                 )
             }
             Endpoint::Inference(_) if self.telemetry.active_requests() > self.max_requests => {
-                return Err(Rejection::Full(rand::random_range(0.5..2.0)));
+                return Err(Rejection::briefly_full());
             }
             Endpoint::Inference(route) => Handled::Call(
                 Call { caller, route, routing: tables.routing.clone(), headers: head.headers },

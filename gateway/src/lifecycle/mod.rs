@@ -60,6 +60,8 @@ pub struct Call {
 pub struct Lifecycle {
     pub scheduler: Arc<Scheduler>,
     pub body_memory: Arc<BodyMemory>,
+    /// A request holds one from when it first gets a backend, so that no later leg lacks a descriptor.
+    pub backend_connections: tokio::sync::Semaphore,
     /// The latest table, for a request that its own has failed. A reload holds the lock from start to end.
     pub routing: tokio::sync::RwLock<Arc<RoutingTable>>,
 }
@@ -157,6 +159,8 @@ impl Lifecycle {
             arrival.payment = Payment::Refused(Refusal::forever(Reason::Budget));
         }
         let mut permit = self.scheduler.admit(&caller.key, arrival, record).await?;
+        let _connection =
+            self.backend_connections.try_acquire().map_err(|_| Rejection::briefly_full())?;
         let record = &mut *permit.record();
         if !record.waited.is_zero() {
             // Others may have used up a budget while it waited.

@@ -109,6 +109,11 @@ impl Rejection {
         }
     }
 
+    /// For a bound of the process, of which no queue can tell when it will have room.
+    pub fn briefly_full() -> Self {
+        Self::Full(rand::random_range(0.5..2.0))
+    }
+
     pub fn outcome(&self) -> Outcome {
         match self {
             Self::BrokenBody => Outcome::CLIENT_CLOSED,

@@ -64,12 +64,14 @@ impl Gateway {
         let loaded = Loaded::new(&config)?;
         let scheduler = Arc::new(Scheduler::start(&config, &instance)?);
         let provider = config.jwt.as_ref().map(|jwt| Provider::start(jwt, None)).transpose()?;
-        let opened = config.store.as_ref().map(|it| Opened::new(it, limits.clients)).transpose()?;
+        let opened =
+            config.store.as_ref().map(|it| Opened::new(it, limits.connections)).transpose()?;
         let telemetry = Arc::new(Telemetry::start(opened.as_ref().map(|it| it.ledger.clone()))?);
         let tables = apply(&mut config, Some(loaded.pools), &[], provider, &scheduler, &telemetry);
         let lifecycle = Arc::new(Lifecycle {
             scheduler: scheduler.clone(),
             body_memory: Arc::default(),
+            backend_connections: tokio::sync::Semaphore::new(limits.connections),
             routing: tables.routing.clone().into(),
         });
         let store = opened.as_ref().map(|opened| opened.store.clone());
@@ -78,7 +80,7 @@ impl Gateway {
             lifecycle.clone(),
             telemetry.clone(),
             store,
-            limits.clients,
+            limits.requests,
         ));
         Ok(Self {
             storage: opened.map(|opened| Storage::start(opened, frontend.clone())),
@@ -87,7 +89,7 @@ impl Gateway {
             telemetry,
             process: ProcessState::default(),
             tls: loaded.tls.into(),
-            connections: Connections::new(limits.clients),
+            connections: Connections::new(limits.connections),
             instance,
             config: config.into(),
             lifecycle,

@@ -18,8 +18,10 @@ const MAX_RESERVED_DESCRIPTORS: u64 = 1024;
 
 #[derive(Clone, Copy)]
 pub struct ProcessLimits {
-    /// Of client connections, and of requests, each of which needs a connection to a backend.
-    pub clients: usize,
+    /// Of client connections, and as many again for requests that have been given a backend.
+    pub connections: usize,
+    /// Waiters too. Those that share an HTTP/2 connection take memory, but no descriptor.
+    pub requests: usize,
     pub admin_connections: usize,
     body_memory: u64,
 }
@@ -33,11 +35,10 @@ impl ProcessLimits {
         let spare =
             descriptors.saturating_sub(OWN_DESCRIPTORS + DESCRIPTORS_PER_THREAD * threads as u64);
         let reserved = (spare / 5).min(MAX_RESERVED_DESCRIPTORS);
-        let clients = ((spare - reserved) / 2)
-            .min(memory / 2 / BYTES_PER_CONNECTION)
-            .clamp(1, u32::MAX.into());
+        let requests = (memory / 2 / BYTES_PER_CONNECTION).clamp(1, u32::MAX.into());
         Self {
-            clients: clients as usize,
+            connections: ((spare - reserved) / 2).clamp(1, requests) as usize,
+            requests: requests as usize,
             admin_connections: (reserved / 4).max(2) as usize,
             body_memory: memory / 4,
         }

@@ -122,7 +122,7 @@ pub fn serve(
         gateway.process.advance(Phase::Serving);
         gateway.storage.iter().for_each(|storage| storage.start_batches());
         let admin = addresses.admin.map(|address| address.to_string());
-        tracing::info!(listen = %addresses.listen, admin, max_connections = limits.clients.min(gateway.frontend.routing().config.http.max_connections as usize), "ready");
+        tracing::info!(listen = %addresses.listen, admin, max_connections = limits.connections.min(gateway.frontend.routing().config.http.max_connections as usize), "ready");
         on_ready(addresses);
     });
     server.run(RunArgs { shutdown_signal });

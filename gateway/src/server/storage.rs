@@ -51,8 +51,8 @@ pub struct Storage {
 
 impl Opened {
     /// Fails only on what waiting cannot mend, such as a corrupt file or a newer schema. Batch rows get at most
-    /// half of `max_requests`.
-    pub fn new(config: &anteroom_config::Store, max_requests: usize) -> anyhow::Result<Self> {
+    /// half of the `connections` to backends.
+    pub fn new(config: &anteroom_config::Store, connections: usize) -> anyhow::Result<Self> {
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(THREADS).thread_name("store").enable_all().build()?;
         let open = async {
@@ -66,7 +66,7 @@ impl Opened {
         let (store, has_answered) =
             runtime.block_on(open).with_context(|| format!("cannot use the store at {name}"))?;
         let max_running_rows =
-            usize::from(config.max_running_rows.get()).min(max_requests.div_ceil(2)) as u32;
+            usize::from(config.max_running_rows.get()).min(connections.div_ceil(2)) as u32;
         Ok(Self { store, ledger: Arc::default(), runtime, max_running_rows, has_answered })
     }
 }

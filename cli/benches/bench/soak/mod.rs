@@ -9,7 +9,7 @@ use std::io::{BufRead, BufReader};
 use std::time::{Duration, Instant};
 
 use self::clients::Seen;
-use self::site::{JOBS, Site, Size};
+use self::site::{JOBS, STORE_FILE, Site, Size};
 use crate::cpu::cpu_micros;
 use crate::harness::*;
 use crate::{median, print_table};
@@ -17,6 +17,8 @@ use crate::{median, print_table};
 const USUAL: Size = Size { keys: 10_000, backends: 20, waiting: 5_000 };
 const LARGE: Size = Size { keys: 100_000, backends: 200, waiting: 50_000 };
 const TURN: Duration = Duration::from_secs(10);
+/// The store opens up to 8 connections as it needs them. Each has the file and its log, and all share an index.
+const MAX_STORE_DESCRIPTORS: usize = 17;
 
 struct Findings {
     requests: usize,
@@ -29,8 +31,8 @@ struct Findings {
     most_waiting: f64,
     /// In MiB: the median of the second quarter of the run and of the last, and the peak.
     memory: [f64; 3],
-    /// Before and after.
-    descriptors: [usize; 2],
+    /// Before and after, without the store's, and the store's after.
+    descriptors: [usize; 3],
     cpu_each: f64,
 }
 
@@ -59,19 +61,25 @@ fn audit(site: &Site, seen: &[Seen]) -> (BTreeMap<String, usize>, usize) {
     (outcomes, wrong.count())
 }
 
+/// The process's descriptors without the store's, and the store's. The least of several looks, since probes
+/// come and go.
+async fn descriptors(process: u32) -> (usize, usize) {
+    let mut least = (usize::MAX, 0);
+    for _ in 0..50 {
+        pause(200).await;
+        let open = std::fs::read_dir(format!("/proc/{process}/fd")).unwrap();
+        let (store, others): (Vec<_>, Vec<_>) = open
+            .filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok())
+            .partition(|target| target.to_string_lossy().contains(STORE_FILE));
+        least = least.min((others.len(), store.len()));
+    }
+    least
+}
+
 async fn soak(size: Size, length: Duration) -> Findings {
     let mut site = Site::start(size).await;
     let (id, address) = (site.gateway.process.id(), site.gateway.address.clone());
-    // The least of several looks, since probes come and go.
-    let descriptors = async || {
-        let mut least = usize::MAX;
-        for _ in 0..50 {
-            pause(200).await;
-            least = least.min(std::fs::read_dir(format!("/proc/{id}/fd")).unwrap().count());
-        }
-        least
-    };
-    let (before, cpu, began) = (descriptors().await, cpu_micros(id), Instant::now());
+    let ((before, _), cpu, began) = (descriptors(id).await, cpu_micros(id), Instant::now());
     let clients = tokio::spawn(async move { clients::offer(&address, size, length).await });
     let (mut memory, mut most_waiting) = (Vec::new(), 0.0_f64);
     let mebibytes = |figure| memory_of(id, figure) as f64 / f64::from(1 << 20);
@@ -92,7 +100,8 @@ async fn soak(size: Size, length: Duration) -> Findings {
         ([input, output] == [served("prompt").await, served("output").await]).then_some(())
     })
     .await;
-    let (cpu_each, after) = ((cpu_micros(id) - cpu) / seen.len() as f64, descriptors().await);
+    let cpu_each = (cpu_micros(id) - cpu) / seen.len() as f64;
+    let (after, of_store) = descriptors(id).await;
     let (outcomes, wrong) = audit(&site, &seen);
     assert_eq!(
         site.gateway.metric("requests_total", &[]).await,
@@ -109,7 +118,7 @@ async fn soak(size: Size, length: Duration) -> Findings {
         rows,
         most_waiting,
         memory: [quarter(1), quarter(3), mebibytes("VmHWM")],
-        descriptors: [before, after],
+        descriptors: [before, after, of_store],
         cpu_each,
     }
 }
@@ -129,7 +138,7 @@ pub async fn run() {
         row("Preemptions", &|run| run.preemptions.to_string()),
         row("Batch rows answered", &|run| run.rows.to_string()),
         row("MiB: second quarter, last, peak", &|run| format!("{:.0?}", run.memory)),
-        row("Descriptors: before, after", &|run| format!("{:?}", run.descriptors)),
+        row("Descriptors: before, after, the store's", &|run| format!("{:?}", run.descriptors)),
         row("CPU for a request, µs", &|run| format!("{:.0}", run.cpu_each)),
     ];
     rows.extend(
@@ -145,6 +154,7 @@ pub async fn run() {
         assert!(run.most_waiting >= 0.99 * size.waiting as f64, "the queue never filled");
         assert!(run.memory[1] <= 1.1 * run.memory[0], "memory grows");
         assert!(run.descriptors[1] <= run.descriptors[0] + 2, "descriptors do not return");
+        assert!(run.descriptors[2] <= MAX_STORE_DESCRIPTORS, "the store leaks descriptors");
     }
     assert!(large.memory[1] <= 11.0 * usual.memory[1], "memory grows faster than the work");
     assert!(large.cpu_each <= 1.25 * usual.cpu_each, "CPU grows faster than the work");

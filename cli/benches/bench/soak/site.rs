@@ -14,6 +14,7 @@ pub const OUTPUT_TOKENS: u32 = 8;
 pub const CAPACITY_EACH: f64 = 1.0;
 /// The tenant that uses the Batch API.
 pub const JOBS: &str = "jobs";
+pub const STORE_FILE: &str = "store.db";
 const KEYS_EACH: usize = 10;
 /// The chart's limit, in KiB.
 const MEMORY_CAP: u32 = 2 << 20;
@@ -48,7 +49,7 @@ impl Site {
         let folder = tempfile::tempdir().unwrap();
         let jobs = json!({"name": JOBS, "weight": 100, "keys": [key(JOBS)]});
         let patch = json!({
-            "store": {"path": folder.path().join("store.db")},
+            "store": {"path": folder.path().join(STORE_FILE)},
             "http": {"body_timeout": "3s", "write_timeout": "3s"},
             "classes": [
                 {"name": "interactive", "queue_timeout": "10s"},

@@ -80,6 +80,7 @@ tenants: [{{name: anonymous, limits: {{tokens_per_minute: 1, burst_tokens: {BURS
         let lifecycle = Arc::new(Lifecycle {
             scheduler,
             body_memory: Arc::default(),
+            backend_connections: tokio::sync::Semaphore::new(100),
             routing: routing.clone().into(),
         });
         Arc::new(Self {
