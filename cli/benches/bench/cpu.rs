@@ -101,7 +101,7 @@ async fn measure(proxy: &Proxy, workload: &Workload) -> f64 {
 
 /// A busy host makes the backend look slow. That must delay requests, not refuse them.
 fn patient() -> Value {
-    json!({"classes": [{"name": "standard", "queue_timeout": "10m"}], "pools": {"objectives": {"ttft": "10m"}}})
+    json!({"classes": [{"name": "standard", "queue_timeout": "10m"}]})
 }
 
 pub async fn per_request() {

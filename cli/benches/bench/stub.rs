@@ -11,13 +11,18 @@ use axum::serve::ListenerExt;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
-use crate::harness::{CHAT, DONE, USAGE, json};
+use crate::harness::{CHAT, DONE, json};
 
 pub const CHUNKS: usize = 200;
 const CHUNK_GAP: Duration = Duration::from_millis(10);
 const CHUNK: &str = concat!(
     r#"data: {"id":"chatcmpl-b7311ecaf130c7c0","object":"chat.completion.chunk","created":1798188315,"model":"m","choices":"#,
     r#"[{"index":0,"delta":{"content":" word"},"logprobs":null,"finish_reason":null,"token_ids":null}],"kv_transfer_params":null}"#,
+    "\n\n"
+);
+/// A token for each chunk, or the gateway would take the backend's steps to be that much slower.
+const USAGE: &str = concat!(
+    r#"data: {"choices":[],"usage":{"prompt_tokens":500,"completion_tokens":200}}"#,
     "\n\n"
 );
 
