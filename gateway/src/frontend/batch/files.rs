@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use anteroom_config::ByteSize;
 use anteroom_store::{CHUNK_BYTES, DAY, File, Store, Time, new_id, now, timed};
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use http::header::CONTENT_TYPE;
 use http_body::{Body, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use multer::{Constraints, Field, Multipart, SizeLimit};
 use serde_json::{Value, json};
+use tokio_stream::Elapsed;
 use tower_http::BoxError;
-use tower_http::timeout::{TimeoutBody, TimeoutError};
 
 use super::storage_bound;
 use crate::frontend::stored::{Answer, Context, ask, listed, wrong};
@@ -71,7 +72,7 @@ fn explain(context: &Context, error: multer::Error) -> Rejection {
         multer::Error::FieldSizeExceeded { limit, .. } => Rejection::BodyTooLarge(ByteSize(limit)),
         multer::Error::StreamReadFailed(cause) => match cause.downcast::<multer::Error>() {
             Ok(inner) => explain(context, *inner),
-            Err(cause) if cause.is::<TimeoutError>() => Rejection::SlowBody(limits.body_timeout),
+            Err(cause) if cause.is::<Elapsed>() => Rejection::SlowBody(limits.body_timeout),
             Err(_) => Rejection::BrokenBody,
         },
         _ => Rejection::invalid("The body must be multipart/form-data, with `file` and `purpose`."),
@@ -114,6 +115,16 @@ async fn receive(
     }
 }
 
+/// Fails on a piece that takes longer than `limit`. One that has come is always taken, since the time may have
+/// passed in waiting for the store.
+fn pieces_within(
+    limit: Duration,
+    body: impl Body<Data = Bytes, Error: Into<BoxError>>,
+) -> impl Stream<Item = Result<Bytes, BoxError>> {
+    let pieces = tokio_stream::StreamExt::timeout(body.into_data_stream(), limit);
+    pieces.map(|piece| piece?.map_err(Into::into))
+}
+
 pub async fn upload(
     context: &Context<'_>,
     body: impl Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
@@ -128,7 +139,7 @@ pub async fn upload(
     let _place = context.caller.tenant.uploads.acquire().await;
 
     let (limits, unparsed) = (&context.tables.routing.config.http, AtomicUsize::new(0));
-    let pieces = TimeoutBody::new(limits.body_timeout.0, body).into_data_stream().map(|piece| {
+    let pieces = pieces_within(limits.body_timeout.0, body).map(|piece| {
         let piece = piece?;
         match unparsed.fetch_add(piece.len(), Relaxed) > MAX_UNPARSED_BYTES {
             true => Err(BoxError::from(multer::Error::IncompleteStream)),
@@ -203,4 +214,26 @@ pub async fn content(context: &Context<'_>, id: &str) -> Result<Answer, Rejectio
             Ok(Some((Frame::data(chunk.into()), (store, id, next))))
         });
     Ok(Answer::Content(bytes as u64, StreamBody::new(chunks).boxed_unsync()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_upload_times_out_on_a_slow_client_and_not_on_a_slow_store() {
+        let (client, mut sent) = tokio::sync::mpsc::unbounded_channel();
+        let body = StreamBody::new(stream::poll_fn(move |context| sent.poll_recv(context)));
+        let mut pieces = std::pin::pin!(pieces_within(Duration::from_secs(3), body));
+        // The parser reads ahead until nothing is there, and then the store takes its time.
+        assert!(pieces.next().now_or_never().is_none());
+        client.send(Ok::<_, Infallible>(Frame::data(Bytes::from("rest")))).unwrap();
+        tokio::time::sleep(Duration::from_secs(10)).await;
+        assert_eq!(pieces.next().await.unwrap().unwrap(), "rest");
+        assert!(pieces.next().await.unwrap().unwrap_err().is::<Elapsed>());
+    }
 }
