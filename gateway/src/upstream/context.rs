@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use anteroom_admission::{BackendId, Health, PoolId};
 use arc_swap::ArcSwap;
@@ -17,6 +18,8 @@ use crate::scheduler::Scheduler;
 use crate::telemetry::BackendEvent;
 
 const MAX_EVENTS: usize = 50;
+/// The least time between two early readings of metrics in one pool. Each makes admission look at every backend.
+const EARLY_READING_GAP: Duration = Duration::from_micros(2500);
 
 pub struct PoolContext {
     pub pool: PoolId,
@@ -28,6 +31,7 @@ pub struct PoolContext {
     outliers: Mutex<Outliers<Peer>>,
     /// Spares requests that lock while nothing fails.
     has_failures: AtomicBool,
+    last_early_reading: tokio::sync::Mutex<Option<Instant>>,
 }
 
 /// A backend that equals only itself, and is not kept alive.
@@ -42,9 +46,28 @@ impl PartialEq for Peer {
 
 impl PoolContext {
     pub fn new(pool: PoolId, scheduler: Arc<Scheduler>, settings: Settings) -> Self {
-        let (settings, (catalog, events, outliers, has_failures)) =
+        let (settings, (catalog, events, outliers, has_failures, last_early_reading)) =
             (ArcSwap::from_pointee(settings), Default::default());
-        Self { pool, scheduler, settings, catalog, events, outliers, has_failures }
+        Self {
+            pool,
+            scheduler,
+            settings,
+            catalog,
+            events,
+            outliers,
+            has_failures,
+            last_early_reading,
+        }
+    }
+
+    /// Resolves when the scheduler wants metrics ahead of time, and it is the caller's turn to read its backend's.
+    pub async fn turn_to_read_early(&self) {
+        let mut last = self.last_early_reading.lock().await;
+        self.scheduler.reports_wanted(self.pool).await;
+        if let Some(last) = *last {
+            tokio::time::sleep_until(last + EARLY_READING_GAP).await;
+        }
+        *last = Some(Instant::now());
     }
 
     /// Notes for the dashboard that a backend's health has changed, or with `None` that it has left.

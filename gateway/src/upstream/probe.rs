@@ -153,7 +153,7 @@ async fn watch_metrics(backend: &Backend, counts_steps: &AtomicBool) {
         backend.observe(Observation::Asleep(pulse.is_asleep), "its engine is asleep");
         let wanted = async {
             tokio::time::sleep(HURRIED_METRICS_INTERVAL).await;
-            backend.context.scheduler.reports_wanted(backend.context.pool).await;
+            backend.context.turn_to_read_early().await;
         };
         tokio::select! {
             () = tokio::time::sleep(pause) => {}
