@@ -37,27 +37,32 @@ impl Pool {
 }
 
 impl Admission {
-    /// Its class's `ttft`, if this request can and should be held to it.
+    /// Its class's `ttft`, if this request should be held to it.
+    fn ttft_of(&self, request: &Request) -> Option<Seconds> {
+        let applies = !request.is_cold
+            && request.entry.pause.is_none()
+            && !self.classes[request.entry.class].best_effort;
+        self.pools[request.pool].objectives[request.entry.class].ttft.filter(|_| applies)
+    }
+
+    /// The same, if this backend could also meet it.
     pub(super) fn ttft_for(
         &self,
         request: &Request,
         backend: &Backend,
         job: &Job,
     ) -> Option<Seconds> {
-        let ttft = self.pools[request.pool].objectives[request.entry.class].ttft?;
-        let applies = !request.is_cold
-            && request.entry.pause.is_none()
-            && !self.classes[request.entry.class].best_effort
-            && backend.pacer.is_trained();
-        (applies && backend.pacer.best_first_token_time(job) * FIRST_TOKEN_MARGIN < ttft)
-            .then_some(ttft)
+        let pacer = &backend.pacer;
+        self.ttft_of(request).filter(|&ttft| {
+            pacer.is_trained() && pacer.best_first_token_time(job) * FIRST_TOKEN_MARGIN < ttft
+        })
     }
 
     /// The last moment at which any backend could still be given the request. Whether the
     /// chosen one is quick enough is checked at dispatch.
     pub(super) fn deadline(&self, request: &Request) -> Seconds {
         let pool = &self.pools[request.pool];
-        if pool.objectives[request.entry.class].ttft.is_none() {
+        if self.ttft_of(request).is_none() {
             return request.timeout_at;
         }
         let latest = pool.usable().map(|(id, backend)| {
@@ -102,7 +107,8 @@ impl Admission {
             // Were it refused on a wrong forecast, a lower class would start in its place.
             return false;
         }
-        let Some((wait, _)) = self.predicted_wait(now, pool, entry) else { return false };
+        let Some((wait, _)) = self.wait_for_turn(now, pool, entry) else { return false };
+        let wait = self.first_free(now, pool) + wait;
         let queue = &pool.queue.classes[entry.class];
         let shed_within = |time| queue.drain.last_shed.is_some_and(|at| now - at < time);
         let standing = self.standing_wait(pool, entry.class);
@@ -130,9 +136,9 @@ impl Admission {
         STANDING_QUEUE * ttft.map_or(timeout, |ttft| timeout.min(spare(ttft)))
     }
 
-    /// How long until `entry` would be dispatched, and the work its class drains a second.
+    /// How long `entry` would wait after a backend is first free, and the work its class drains a second.
     /// `None` until the pool has been measured.
-    fn predicted_wait(
+    fn wait_for_turn(
         &self,
         now: Seconds,
         pool: &Pool,
@@ -143,7 +149,7 @@ impl Admission {
         // A queue moves slowly at first, while the pacer looks for the backends' limits.
         let is_starting = pool.settings.cap.is_none() && pool.settled_capacity().is_none();
         let rate = if is_starting { rate.max(capacity) } else { rate };
-        Some((self.first_free(now, pool) + pool.queue.work_ahead(entry) / rate, rate))
+        Some((pool.queue.work_ahead(entry) / rate, rate))
     }
 
     /// When a refused request could first be served, and how much of the class's time it takes.
@@ -181,8 +187,8 @@ impl Admission {
             }
             _ => {
                 let free = self.first_free(now, pool);
-                let (first, takes) = match self.predicted_wait(now, pool, entry) {
-                    Some((wait, rate)) => (wait, entry.cost / rate),
+                let (first, takes) = match self.wait_for_turn(now, pool, entry) {
+                    Some((wait, rate)) => (free + wait, entry.cost / rate),
                     None => {
                         let waiting = pool.queue.work_ahead(entry) / entry.cost;
                         by_turns(free, waiting, pool.running as f64)
