@@ -102,6 +102,11 @@ impl<T> Registry<T> {
         self.by_name.retain(|_, id| entries.contains(id.slot as usize));
     }
 
+    /// Counts the removed entries that have not been swept, too.
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
     pub fn find(&self, name: &str) -> Option<Id<T>> {
         self.by_name.get(name).copied()
     }

@@ -13,6 +13,11 @@ use crate::{
 /// The most that a class is owed under its minimum share, in requests like its first.
 const MOST_OWED: f64 = 4.0;
 
+/// Dispatching looks at every backend, and a larger pool also has more events that call for it. So once all were found
+/// closed, a pool rests this long for each backend beyond the first few, and the cost stays a fixed part of the time.
+const REST_PER_BACKEND: Seconds = 50e-6;
+const FEW_BACKENDS: usize = 16;
+
 /// Why a waiter cannot start, unless there is no backend at all, and when to look again.
 pub(super) struct Blocked {
     pub bottleneck: Option<Bottleneck>,
@@ -51,8 +56,14 @@ impl Admission {
 
     /// Dispatches from the pool's queue until it is empty or no backend is open.
     pub(super) fn dispatch(&mut self, now: Seconds, id: PoolId) {
-        self.pools[id].wake_at = None;
-        if self.pools[id].queue.next().is_some() {
+        let pool = &mut self.pools[id];
+        pool.wake_at = None;
+        if pool.queue.next().is_some() {
+            let rest = REST_PER_BACKEND * pool.backends.len().saturating_sub(FEW_BACKENDS) as f64;
+            pool.wake_at = pool.blocked_at.map(|at| at + rest).filter(|&rested| now < rested);
+            if pool.wake_at.is_some() {
+                return;
+            }
             self.expire(now);
             self.pools[id].advance(now);
         }
@@ -79,7 +90,7 @@ impl Admission {
                 None => wait,
             };
             let pool = &mut self.pools[id];
-            pool.wake_at = wait.is_finite().then_some(now + wait);
+            (pool.blocked_at, pool.wake_at) = (Some(now), wait.is_finite().then_some(now + wait));
             // With no backend at all, one may recover in time; the deadline decides.
             if bottleneck.is_some() {
                 pool.bottleneck = bottleneck;

@@ -142,3 +142,26 @@ fn a_reload_keeps_who_has_had_how_much() {
     rig.finish(running, heavy.served());
     assert!(matches!(rig.events()[..], [Event::Run(grant)] if grant.ticket == light));
 }
+
+#[test]
+fn a_large_pool_fills_all_freed_slots_within_milliseconds_and_in_order() {
+    let backends: Vec<_> = (0..200).map(|n| format!("'http://b{n}'")).collect();
+    let mut rig = Rig::new(&one_slot("").replace("'http://a'", &backends.join(",")));
+    let running: Vec<_> = (0..200).map(|_| rig.run(ASK)).collect();
+    let mut waiting: Vec<_> = (0..3).map(|_| rig.wait(ASK)).collect();
+    for &ticket in &running[..4] {
+        rig.finish(ticket, ASK.served());
+    }
+    // The pool has just been found full, so it rests. A newcomer gains nothing by that.
+    assert_eq!(rig.events(), []);
+    waiting.push(rig.wait(ASK));
+    rig.pass(0.01);
+    let started: Vec<_> = rig.events().into_iter().map(|event| decision(event).0).collect();
+    assert_eq!(started, waiting);
+
+    // After a quiet time there is no delay.
+    let last = rig.wait(ASK);
+    rig.pass(0.05);
+    rig.finish(running[4], ASK.served());
+    assert!(matches!(rig.events()[..], [Event::Run(grant)] if grant.ticket == last));
+}
