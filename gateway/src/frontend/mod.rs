@@ -26,6 +26,7 @@ use http::header::UPGRADE;
 use http::request::Parts;
 use http::{HeaderMap, Method, Request, Response, StatusCode};
 use http_body::Body;
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_http::BoxError;
@@ -40,7 +41,7 @@ use self::directory::Directory;
 pub use self::head::{MAX_HEADER_BYTES, check as check_head};
 pub use self::jwt::Provider;
 pub use self::stored::parameters;
-use self::stored::{Answer, Context, StoredRoute};
+use self::stored::{Answer, StoredRoute};
 use crate::lifecycle::{
     Call, Lifecycle, Rejection, ReplyBody, RoutingTable, file_response, json_response, whole_body,
 };
@@ -77,7 +78,8 @@ pub struct Frontend {
     lifecycle: Arc<Lifecycle>,
     telemetry: Arc<Telemetry>,
     failures: FailureLimiter,
-    store: Option<Arc<Store>>,
+    /// With the threads that use it.
+    store: Option<(Arc<Store>, Handle)>,
     pub directory: Directory,
     /// Wakes the batch runner.
     batch_changed: Notify,
@@ -134,7 +136,7 @@ impl Frontend {
         tables: Tables,
         lifecycle: Arc<Lifecycle>,
         telemetry: Arc<Telemetry>,
-        store: Option<Arc<Store>>,
+        store: Option<(Arc<Store>, Handle)>,
         max_requests: usize,
     ) -> Self {
         let (tables, failures) = (ArcSwap::from_pointee(tables), FailureLimiter::default());
@@ -168,7 +170,7 @@ impl Frontend {
         self.away_for.store(Some(Arc::new(away_for)));
     }
 
-    pub async fn handle<B>(&self, request: Request<B>, peer: Peer) -> Response<ReplyBody>
+    pub async fn handle<B>(self: &Arc<Self>, request: Request<B>, peer: Peer) -> Response<ReplyBody>
     where
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
@@ -180,7 +182,7 @@ impl Frontend {
         response
     }
 
-    async fn answer<B>(&self, request: Request<B>, peer: Peer) -> Response<ReplyBody>
+    async fn answer<B>(self: &Arc<Self>, request: Request<B>, peer: Peer) -> Response<ReplyBody>
     where
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
@@ -219,7 +221,7 @@ impl Frontend {
     }
 
     async fn dispatch<B>(
-        &self,
+        self: &Arc<Self>,
         (head, body): (Parts, B),
         dialect: Dialect,
         is_known: &AtomicBool,
@@ -254,18 +256,9 @@ impl Frontend {
                 id,
                 dialect,
             )?)),
-            Endpoint::Stored(route) => {
-                let (store, now) =
-                    (self.store.as_ref().ok_or(Rejection::NeedsStore)?, anteroom_store::now());
-                let context = Context {
-                    frontend: self,
-                    tables: &tables,
-                    store,
-                    caller: &caller,
-                    head: &head,
-                    now,
-                };
-                Handled::Answer(Box::pin(route.answer(context, body)).await?)
+            Endpoint::Stored(_) => {
+                let task = self.answer_from_store(tables.clone(), caller, head, body)?;
+                Handled::Answer(task.await.map_err(|_| Rejection::StoreUnavailable)??)
             }
             Endpoint::Health => {
                 let mut pools = tables.routing.pools.iter();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anteroom_protocol::InvalidRequest;
-use anteroom_store::{Page, Store, Time};
+use anteroom_store::{Page, Store, Time, now};
 use bytes::Bytes;
 use http::request::Parts;
 use http::{Method, Uri};
@@ -11,6 +11,7 @@ use http_body::Body;
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
+use tokio_util::task::AbortOnDropHandle;
 use tower_http::BoxError;
 
 use super::batch::{files, jobs};
@@ -85,7 +86,7 @@ impl<'a> StoredRoute<'a> {
         }
     }
 
-    pub async fn answer(
+    async fn answer(
         self,
         context: Context<'_>,
         body: impl Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
@@ -103,6 +104,28 @@ impl<'a> StoredRoute<'a> {
             Self::Cancel(id) => jobs::cancel(&context, id).await,
         };
         Ok(Answer::json(&json?))
+    }
+}
+
+impl Frontend {
+    /// Runs on the store's threads. A transaction holds up every gateway's writes, so it must not wait its turn
+    /// among a flood of clients.
+    pub(super) fn answer_from_store(
+        self: &Arc<Self>,
+        tables: Arc<Tables>,
+        caller: Arc<Caller>,
+        head: Parts,
+        body: impl Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    ) -> Result<AbortOnDropHandle<Result<Answer, Rejection>>, Rejection> {
+        let (store, threads) = self.store.clone().ok_or(Rejection::NeedsStore)?;
+        let frontend = self.clone();
+        Ok(AbortOnDropHandle::new(threads.spawn(async move {
+            let route = StoredRoute::find(&head.method, head.uri.path());
+            let (frontend, tables, store, caller, head) =
+                (&*frontend, &*tables, &store, &*caller, &head);
+            let context = Context { frontend, tables, store, caller, head, now: now() };
+            route.ok_or(Rejection::UnknownRoute)?.answer(context, body).await
+        })))
     }
 }
 

@@ -74,7 +74,7 @@ impl Gateway {
             backend_connections: tokio::sync::Semaphore::new(limits.connections),
             routing: tables.routing.clone().into(),
         });
-        let store = opened.as_ref().map(|opened| opened.store.clone());
+        let store = opened.as_ref().map(|it| (it.store.clone(), it.runtime.handle().clone()));
         let frontend = Arc::new(Frontend::new(
             tables,
             lifecycle.clone(),

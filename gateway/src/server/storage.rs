@@ -32,7 +32,7 @@ const MAX_SHOWN: usize = 50;
 pub struct Opened {
     pub store: Arc<Store>,
     pub ledger: Arc<Ledger>,
-    runtime: Runtime,
+    pub runtime: Runtime,
     max_running_rows: u32,
     has_answered: bool,
 }
