@@ -61,7 +61,7 @@ pub struct Refusal {
 }
 
 /// One of the `limits` of a key or of its tenant, or their `budgets`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub struct Limit {
     /// `key` or `tenant`.
     pub of: &'static str,

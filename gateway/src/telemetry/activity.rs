@@ -40,6 +40,12 @@ pub struct Group {
     pub requested_model: Option<Arc<str>>,
 }
 
+impl Group {
+    pub fn tenant(&self) -> Option<&str> {
+        self.caller.as_ref().map(|caller| &*caller.tenant)
+    }
+}
+
 /// Pointers to the caller's, the pool's and the class's names, which the group keeps alive; the outcome;
 /// whether that is a dry run's prediction; and the limit or the status behind it.
 type GroupKey = ([usize; 3], Outcome, bool, Option<Limit>, Option<u16>);

@@ -2,6 +2,7 @@
 
 mod access_log;
 mod activity;
+mod causes;
 mod gauges;
 mod history;
 mod metrics;

@@ -14,11 +14,12 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::activity::Group;
+use super::causes::{causes, describe};
 use super::timeline::Timeline;
 use super::{Outcome, Status, Telemetry};
 
 const MAX_TENANTS: usize = 50;
-const MAX_CAUSES: usize = 20;
+const MAX_WARNINGS: usize = 20;
 /// The outcomes that count against a pool. The rest are the client's own doing.
 const SHORTFALLS: [&str; 7] = [
     "overloaded",
@@ -50,52 +51,6 @@ pub struct Live<'a> {
     pub predictions: Vec<Prediction>,
     /// A pool's latest events, oldest first.
     pub events: &'a dyn Fn(&str) -> Vec<BackendEvent>,
-}
-
-fn tenant(group: &Group) -> Option<&str> {
-    group.caller.as_ref().map(|caller| &*caller.tenant)
-}
-
-fn describe(group: &Group) -> Value {
-    let result = &group.result;
-    json!({
-        "tenant": tenant(group), "key": group.caller.as_ref().map(|caller| &caller.key), "pool": result.pool,
-        "class": result.class, "code": result.outcome.0, "dry_run": result.is_dry_run, "requests": group.requests,
-        "limit": result.limit, "status": result.status, "bottleneck": group.bottleneck, "backend": group.backend,
-        "model": group.requested_model, "id": group.id.as_str(), "retry_after": group.retry_after,
-    })
-}
-
-/// Who was not served and why, the most first: in fact, or by a dry run's prediction.
-fn causes<'a>(
-    groups: impl Iterator<Item = &'a Group>,
-    running: &[Prediction],
-    is_predicted: bool,
-) -> Value {
-    let ended =
-        groups.filter(|it| it.result.outcome.is_failure() && it.result.is_dry_run == is_predicted);
-    let running = running.iter().filter(|_| is_predicted).map(|Prediction { tenant, key, class, pool, refusal }| {
-        json!({
-            "tenant": tenant, "key": key, "class": class, "pool": pool, "dry_run": true, "requests": 1,
-            "code": refusal.map_or(Outcome::CANNOT_TELL.0, |it| it.reason.code()),
-            "limit": refusal.and_then(|it| it.limit), "bottleneck": refusal.and_then(|it| it.bottleneck),
-        })
-    });
-    let mut causes = BTreeMap::<_, Value>::new();
-    for mut row in ended.map(describe).chain(running) {
-        // A limit is the same in any pool, and a request that is refused by its headers alone has none.
-        let pool = if row["limit"].is_null() { &row["pool"] } else { &Value::Null };
-        let key = ["tenant", "key", "class", "code", "limit", "status"]
-            .map(|field| row[field].to_string());
-        let cause = causes.entry((key, pool.to_string())).or_default();
-        row["requests"] = (row["requests"].as_u64().unwrap_or(0)
-            + cause["requests"].as_u64().unwrap_or(0))
-        .into();
-        *cause = row;
-    }
-    let mut causes: Vec<_> = causes.into_values().collect();
-    causes.sort_by_key(|row| Reverse(row["requests"].as_u64()));
-    causes.into_iter().take(MAX_CAUSES).collect()
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
@@ -131,7 +86,7 @@ fn tenants<'a>(
     last_seen: &BTreeMap<Arc<str>, DateTime<Utc>>,
 ) -> Value {
     let mut tallies = HashMap::<&str, Tally>::default();
-    for (name, group) in groups.filter_map(|group| Some((tenant(group)?, group))) {
+    for (name, group) in groups.filter_map(|group| Some((group.tenant()?, group))) {
         let tally = tallies.entry(name).or_default();
         *tally = tally.with(group);
     }
@@ -232,7 +187,7 @@ impl Telemetry {
             "dry_run": config.mode != Mode::Enforce,
             "draining": live.is_draining,
             "config_is_current": self.metrics.config_is_current.get() == 1,
-            "warnings": config.warnings.iter().take(MAX_CAUSES).map(ToString::to_string).collect::<Value>(),
+            "warnings": config.warnings.iter().take(MAX_WARNINGS).map(ToString::to_string).collect::<Value>(),
             "redis_fallback": status.redis.is_some_and(|redis| redis.is_fallback),
             "replicas": gateways,
             "traffic": timeline.traffic,
