@@ -1,6 +1,8 @@
 """Traces, as a receiver built on OpenTelemetry's own protocol definitions gets them."""
 
 import gzip
+import ssl
+import subprocess
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +11,7 @@ from http.server import BaseHTTPRequestHandler
 
 import grpc
 import pytest
+import trustme
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
@@ -21,7 +24,7 @@ MESSAGES = [{"role": "user", "content": "a private prompt"}]
 
 
 @contextmanager
-def over_http(exports):
+def over_http(exports, authority=None, is_mutual=False):
     class Receiver(BaseHTTPRequestHandler):
         def do_POST(self):
             assert self.path == "/v1/traces"
@@ -30,12 +33,17 @@ def over_http(exports):
             self.send_response(200)
             self.end_headers()
 
-    with serving(Receiver) as url:
+    tls = authority and ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    if authority:
+        authority.issue_cert("127.0.0.1").configure_cert(tls)
+        authority.configure_trust(tls)
+        tls.verify_mode = ssl.CERT_REQUIRED if is_mutual else ssl.CERT_NONE
+    with serving(Receiver, tls) as url:
         yield url
 
 
 @contextmanager
-def over_grpc(exports):
+def over_grpc(exports, authority=None, is_mutual=False):
     class Receiver(otlp_grpc.TraceServiceServicer):
         def Export(self, request, _):
             exports.append(request)
@@ -43,10 +51,16 @@ def over_grpc(exports):
 
     server = grpc.server(ThreadPoolExecutor(1))
     otlp_grpc.add_TraceServiceServicer_to_server(Receiver(), server)
-    port = server.add_insecure_port("127.0.0.1:0")
+    if authority:
+        own = authority.issue_cert("127.0.0.1")
+        pair = (own.private_key_pem.bytes(), own.cert_chain_pems[0].bytes())
+        tls = grpc.ssl_server_credentials([pair], authority.cert_pem.bytes(), is_mutual)
+        url = f"https://127.0.0.1:{server.add_secure_port('127.0.0.1:0', tls)}"
+    else:
+        url = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
     try:
-        yield f"http://127.0.0.1:{port}"
+        yield url
     finally:
         server.stop(0)
 
@@ -91,9 +105,12 @@ def ask(gateway, tenant, tokens, **options):
     return chat.create(model="m", messages=MESSAGES, max_tokens=tokens, stream=True, **options)
 
 
-@pytest.mark.parametrize(
+each_protocol = pytest.mark.parametrize(
     ("protocol", "receiver"), [("http/protobuf", over_http), ("grpc", over_grpc)]
 )
+
+
+@each_protocol
 def test_a_request_that_is_queued_preempted_and_continued_is_one_trace(
     start_gateway, export_to, protocol, receiver
 ):
@@ -128,6 +145,48 @@ def test_a_request_that_is_queued_preempted_and_continued_is_one_trace(
     assert expected.items() <= attributes(request).items()
     assert "private" not in str(exports)
     assert gateway.lines(3)[-1]["trace_id"] == TRACE
+
+
+@each_protocol
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"SSL_CERT_FILE": "authority"},
+        {
+            "OTEL_EXPORTER_OTLP_TRACES_CERTIFICATE": "authority",
+            "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE": "certificate",
+            "OTEL_EXPORTER_OTLP_CLIENT_KEY": "key",
+        },
+    ],
+    ids=["system", "mutual"],
+)
+def test_traces_reach_a_receiver_over_tls(
+    start_gateway, export_to, monkeypatch, tmp_path, protocol, receiver, variables
+):
+    exports, authority = [], trustme.CA()
+    client = authority.issue_cert("gateway")
+    authority.cert_pem.write_to_path(tmp_path / "authority")
+    client.cert_chain_pems[0].write_to_path(tmp_path / "certificate")
+    client.private_key_pem.write_to_path(tmp_path / "key")
+    for name, file in variables.items():
+        monkeypatch.setenv(name, str(tmp_path / file))
+    with receiver(exports, authority, is_mutual="key" in variables.values()) as url:
+        export_to(url, protocol)
+        list(ask(start_gateway({"app": {}}), "app", 1, extra_headers=TRACEPARENT))
+        assert [span.name for span in whole_trace(exports)] == ["chat m", "attempt"]
+
+
+@pytest.mark.parametrize(("file", "cause"), [("absent", "cannot read"), (__file__, "PEM")])
+def test_an_unusable_certificate_is_named_at_start(
+    binary, engine, export_to, monkeypatch, file, cause
+):
+    export_to("https://127.0.0.1:1")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_CERTIFICATE", file)
+    command = [binary, "serve", "--backend", engine, "--listen", "127.0.0.1:0"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
+    assert ended.returncode != 0
+    assert "OTEL_EXPORTER_OTLP_CERTIFICATE" in ended.stderr
+    assert cause in ended.stderr
 
 
 def test_the_engine_is_told_the_attempt_as_its_parent(start_gateway, export_to):

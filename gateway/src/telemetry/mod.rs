@@ -6,6 +6,7 @@ mod causes;
 mod gauges;
 mod history;
 mod metrics;
+mod otlp;
 mod overview;
 mod record;
 mod timeline;

@@ -15,7 +15,7 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 
 use super::record::Step;
-use super::{Outcome, Record};
+use super::{Outcome, Record, otlp};
 
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 const TRACEPARENT: &str = "traceparent";
@@ -30,11 +30,8 @@ impl Tracer {
     /// thread of its own, through a bounded queue.
     pub fn from_environment() -> anyhow::Result<Option<Self>> {
         let var = |name| std::env::var(name).unwrap_or_default().trim().to_ascii_lowercase();
-        let has_endpoint = ["OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"]
-            .map(var)
-            != ["", ""];
         let is_wanted = match var("OTEL_TRACES_EXPORTER").as_str() {
-            "" => has_endpoint,
+            "" => otlp::variable("ENDPOINT").is_some(),
             "none" => false,
             "otlp" => true,
             other => {
@@ -44,16 +41,10 @@ impl Tracer {
         if !is_wanted || var("OTEL_SDK_DISABLED") == "true" {
             return Ok(None);
         }
-        if ["OTEL_EXPORTER_OTLP_CERTIFICATE", "OTEL_EXPORTER_OTLP_TRACES_CERTIFICATE"].map(var)
-            != ["", ""]
-        {
-            tracing::warn!(
-                "OTEL_EXPORTER_OTLP_CERTIFICATE is not read; name the receiver's authority in SSL_CERT_FILE"
-            );
-        }
-        let exporter = opentelemetry_otlp::SpanExporter::builder().build();
-        let exporter =
-            anyhow::Context::context(exporter, "the OTEL_EXPORTER_OTLP variables are not valid")?;
+        let exporter = anyhow::Context::context(
+            otlp::exporter(),
+            "the OTEL_EXPORTER_OTLP variables are not valid",
+        )?;
         let is_named = !var("OTEL_SERVICE_NAME").is_empty()
             || var("OTEL_RESOURCE_ATTRIBUTES").contains("service.name=");
         let name = (!is_named).then(|| KeyValue::new("service.name", "anteroom"));
