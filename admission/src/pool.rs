@@ -53,8 +53,8 @@ pub struct Pool {
     pub(crate) last_long_prefill: Seconds,
     /// When a gate may open by itself, while something waits.
     pub(crate) wake_at: Option<Seconds>,
-    /// When its backends were last found closed to the first waiter.
-    pub(crate) blocked_at: Option<Seconds>,
+    /// The waiter that last found every backend closed, and when.
+    pub(crate) blocked: Option<(Ticket, Seconds)>,
     /// Why the latest request that had to wait could not start.
     pub(crate) bottleneck: Option<Bottleneck>,
     pub(crate) sharing: Sharing,

@@ -13,8 +13,7 @@ use crate::{
 /// The most that a class is owed under its minimum share, in requests like its first.
 const MOST_OWED: f64 = 4.0;
 
-/// Dispatching looks at every backend, and a larger pool also has more events that call for it. So once all were found
-/// closed, a pool rests this long for each backend beyond the first few, and the cost stays a fixed part of the time.
+/// A long queue that found every backend closed rests this long for each backend beyond the first few.
 const REST_PER_BACKEND: Seconds = 50e-6;
 const FEW_BACKENDS: usize = 16;
 
@@ -54,16 +53,25 @@ impl Admission {
         }
     }
 
+    /// Dispatching looks at every backend, and a larger pool has more events that call for it. A rest keeps that to a
+    /// fixed part of the time. It lasts only while the same waiter is first, with a waiter of its class for every
+    /// backend: room that is freed meanwhile is then spoken for, so nobody is refused in its stead.
+    fn rests_until(&self, id: PoolId) -> Option<Seconds> {
+        let pool = &self.pools[id];
+        let (backends, (first, since)) = (pool.backends.len(), pool.blocked?);
+        let rests = backends > FEW_BACKENDS
+            && pool.queue.next() == Some(first)
+            && pool.queue.classes[self.requests[first.slot].entry.class].count >= backends as u64;
+        rests.then(|| since + REST_PER_BACKEND * (backends - FEW_BACKENDS) as f64)
+    }
+
     /// Dispatches from the pool's queue until it is empty or no backend is open.
     pub(super) fn dispatch(&mut self, now: Seconds, id: PoolId) {
-        let pool = &mut self.pools[id];
-        pool.wake_at = None;
-        if pool.queue.next().is_some() {
-            let rest = REST_PER_BACKEND * pool.backends.len().saturating_sub(FEW_BACKENDS) as f64;
-            pool.wake_at = pool.blocked_at.map(|at| at + rest).filter(|&rested| now < rested);
-            if pool.wake_at.is_some() {
-                return;
-            }
+        self.pools[id].wake_at = self.rests_until(id).filter(|&rested| now < rested);
+        if self.pools[id].wake_at.is_some() {
+            return;
+        }
+        if self.pools[id].queue.next().is_some() {
             self.expire(now);
             self.pools[id].advance(now);
         }
@@ -90,7 +98,8 @@ impl Admission {
                 None => wait,
             };
             let pool = &mut self.pools[id];
-            (pool.blocked_at, pool.wake_at) = (Some(now), wait.is_finite().then_some(now + wait));
+            pool.blocked = Some((ticket, now));
+            pool.wake_at = wait.is_finite().then_some(now + wait);
             // With no backend at all, one may recover in time; the deadline decides.
             if bottleneck.is_some() {
                 pool.bottleneck = bottleneck;

@@ -143,25 +143,50 @@ fn a_reload_keeps_who_has_had_how_much() {
     assert!(matches!(rig.events()[..], [Event::Run(grant)] if grant.ticket == light));
 }
 
-#[test]
-fn a_large_pool_fills_all_freed_slots_within_milliseconds_and_in_order() {
+/// 200 backends with one slot each, the requests that fill them, and so many waiters.
+fn large_pool(waiters: usize) -> (Rig, Vec<Ticket>, Vec<Ticket>) {
     let backends: Vec<_> = (0..200).map(|n| format!("'http://b{n}'")).collect();
-    let mut rig = Rig::new(&one_slot("").replace("'http://a'", &backends.join(",")));
-    let running: Vec<_> = (0..200).map(|_| rig.run(ASK)).collect();
-    let mut waiting: Vec<_> = (0..3).map(|_| rig.wait(ASK)).collect();
-    for &ticket in &running[..4] {
-        rig.finish(ticket, ASK.served());
-    }
-    // The pool has just been found full, so it rests. A newcomer gains nothing by that.
-    assert_eq!(rig.events(), []);
-    waiting.push(rig.wait(ASK));
-    rig.pass(0.01);
-    let started: Vec<_> = rig.events().into_iter().map(|event| decision(event).0).collect();
-    assert_eq!(started, waiting);
+    let classes = "classes: [{name: urgent}, {name: standard}]\n";
+    let pool = one_slot("max_queue: 1000").replace("'http://a'", &backends.join(","));
+    let mut rig = Rig::new(&format!("{classes}{pool}"));
+    let running = (0..200).map(|_| rig.run(ASK)).collect();
+    let waiting = (0..waiters).map(|_| rig.wait(ASK)).collect();
+    (rig, running, waiting)
+}
 
-    // After a quiet time there is no delay.
-    let last = rig.wait(ASK);
+fn started(rig: &mut Rig) -> Vec<Ticket> {
+    let grant = |event| match event {
+        Event::Run(grant) => grant.ticket,
+        other => panic!("{other:?}"),
+    };
+    rig.events().into_iter().map(grant).collect()
+}
+
+#[test]
+fn a_long_queue_in_a_large_pool_rests_for_milliseconds_and_then_fills_every_freed_slot() {
+    let (mut rig, running, waiting) = large_pool(300);
+    running[..4].iter().for_each(|&ticket| _ = rig.finish(ticket, ASK.served()));
+    assert_eq!(started(&mut rig), []);
+    rig.pass(0.01);
+    assert_eq!(started(&mut rig), waiting[..4]);
+
     rig.pass(0.05);
     rig.finish(running[4], ASK.served());
-    assert!(matches!(rig.events()[..], [Event::Run(grant)] if grant.ticket == last));
+    assert_eq!(started(&mut rig), [waiting[4]]);
+}
+
+#[test]
+fn a_short_queue_never_rests() {
+    let (mut rig, running, waiting) = large_pool(1);
+    running[..2].iter().for_each(|&ticket| _ = rig.finish(ticket, ASK.served()));
+    assert_eq!(started(&mut rig), waiting);
+    rig.run(ASK);
+}
+
+#[test]
+fn a_higher_class_does_not_wait_for_the_rest_of_a_lower() {
+    let (mut rig, running, _) = large_pool(300);
+    let urgent = rig.wait(Ask { class: "urgent", ..ASK });
+    rig.finish(running[0], ASK.served());
+    assert_eq!(started(&mut rig), [urgent]);
 }
