@@ -257,8 +257,8 @@ impl Frontend {
                 dialect,
             )?)),
             Endpoint::Stored(_) => {
-                let task = self.answer_from_store(tables.clone(), caller, head, body)?;
-                Handled::Answer(task.await.map_err(|_| Rejection::StoreUnavailable)??)
+                let answer = self.clone().answer_from_store(tables.clone(), caller, head, body);
+                Handled::Answer(Box::pin(answer).await?)
             }
             Endpoint::Health => {
                 let mut pools = tables.routing.pools.iter();

@@ -108,24 +108,30 @@ impl<'a> StoredRoute<'a> {
 }
 
 impl Frontend {
-    /// Runs on the store's threads. A transaction holds up every gateway's writes, so it must not wait its turn
-    /// among a flood of clients.
-    pub(super) fn answer_from_store(
-        self: &Arc<Self>,
+    /// A call that writes runs on the store's threads. Its transaction holds up every gateway's writes, so it must
+    /// not wait its turn among a flood of clients.
+    pub(super) async fn answer_from_store(
+        self: Arc<Self>,
         tables: Arc<Tables>,
         caller: Arc<Caller>,
         head: Parts,
         body: impl Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
-    ) -> Result<AbortOnDropHandle<Result<Answer, Rejection>>, Rejection> {
+    ) -> Result<Answer, Rejection> {
         let (store, threads) = self.store.clone().ok_or(Rejection::NeedsStore)?;
-        let frontend = self.clone();
-        Ok(AbortOnDropHandle::new(threads.spawn(async move {
-            let route = StoredRoute::find(&head.method, head.uri.path());
+        let only_reads = head.method.is_safe();
+        let answer = async move {
             let (frontend, tables, store, caller, head) =
-                (&*frontend, &*tables, &store, &*caller, &head);
-            let context = Context { frontend, tables, store, caller, head, now: now() };
-            route.ok_or(Rejection::UnknownRoute)?.answer(context, body).await
-        })))
+                (&*self, &*tables, &store, &*caller, &head);
+            let route =
+                StoredRoute::find(&head.method, head.uri.path()).ok_or(Rejection::UnknownRoute)?;
+            route.answer(Context { frontend, tables, store, caller, head, now: now() }, body).await
+        };
+        if only_reads {
+            return answer.await;
+        }
+        AbortOnDropHandle::new(threads.spawn(answer))
+            .await
+            .unwrap_or(Err(Rejection::StoreUnavailable))
     }
 }
 
