@@ -1,5 +1,7 @@
 //! The dashboard's rows on who was not served, and why.
 
+use std::cmp::Reverse;
+
 use anteroom_admission::{Limit, Prediction, Refusal};
 use foldhash::HashMap;
 use serde_json::{Value, json};
@@ -32,7 +34,7 @@ fn predicted_code(refusal: Option<Refusal>) -> &'static str {
 }
 
 /// What the requests of one row have in common.
-#[derive(PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 struct Cause<'a> {
     /// The tenant and the key.
     caller: Option<(&'a str, &'a str)>,
@@ -91,7 +93,9 @@ pub fn causes<'a>(
         causes.insert(cause, (earlier + requests, example));
     }
     let mut causes: Vec<_> = causes.into_iter().collect();
-    causes.sort_unstable_by(|(a, of_a), (b, of_b)| of_b.0.cmp(&of_a.0).then_with(|| a.cmp(b)));
+    causes.sort_unstable_by_key(|&(cause, (requests, _))| {
+        (Reverse(requests), cause.caller.is_none(), cause)
+    });
     let rows = causes.into_iter().take(MAX_CAUSES).map(|(_, (requests, example))| {
         let mut row = match example {
             Example::Ended(group) => describe(group),

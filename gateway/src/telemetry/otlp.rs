@@ -17,24 +17,42 @@ pub fn variable(setting: &str) -> Option<(String, String)> {
     })
 }
 
-fn pem_file(setting: &str) -> anyhow::Result<Option<String>> {
+fn is_set_to(setting: &str, value: &str) -> bool {
+    variable(setting).is_some_and(|(_, it)| it.eq_ignore_ascii_case(value))
+}
+
+/// For gRPC, where an endpoint may be a Unix socket, or have no scheme.
+fn uses_tls(endpoint: &str) -> bool {
+    match endpoint.split_once(":/") {
+        Some((scheme, _)) => scheme.eq_ignore_ascii_case("https"),
+        None => !endpoint.starts_with("unix:") && !is_set_to("INSECURE", "true"),
+    }
+}
+
+fn pem_file(setting: &str, label: &str) -> anyhow::Result<Option<String>> {
     let Some((name, path)) = variable(setting) else { return Ok(None) };
     let text =
         std::fs::read_to_string(&path).with_context(|| format!("cannot read {name}, {path}"))?;
-    anyhow::ensure!(text.contains("-----BEGIN "), "{name}, {path}, is not in PEM format");
+    anyhow::ensure!(
+        text.contains(&format!("{label}-----")),
+        "{name}, {path}, holds no {label} in PEM format"
+    );
     Ok(Some(text))
 }
 
 pub fn exporter() -> anyhow::Result<SpanExporter> {
-    let authority = pem_file("CERTIFICATE")?;
-    let identity = match (pem_file("CLIENT_CERTIFICATE")?, pem_file("CLIENT_KEY")?) {
+    let authority = pem_file("CERTIFICATE", "CERTIFICATE")?;
+    let identity = match (
+        pem_file("CLIENT_CERTIFICATE", "CERTIFICATE")?,
+        pem_file("CLIENT_KEY", "PRIVATE KEY")?,
+    ) {
         (Some(certificate), Some(key)) => Some((certificate, key)),
         (None, None) => None,
         _ => anyhow::bail!("a CLIENT_CERTIFICATE and a CLIENT_KEY must be given together"),
     };
-    if variable("PROTOCOL").is_some_and(|(_, it)| it.eq_ignore_ascii_case("grpc")) {
+    if is_set_to("PROTOCOL", "grpc") {
         let builder = SpanExporter::builder().with_tonic();
-        if variable("ENDPOINT").is_none_or(|(_, it)| it.starts_with("http://")) {
+        if variable("ENDPOINT").is_none_or(|(_, it)| !uses_tls(&it)) {
             return Ok(builder.build()?);
         }
         // Left to itself, the library would trust no authority at all.
@@ -58,4 +76,13 @@ pub fn exporter() -> anyhow::Result<SpanExporter> {
             .identity(reqwest::Identity::from_pem(format!("{certificate}\n{key}").as_bytes())?);
     }
     Ok(SpanExporter::builder().with_http().with_http_client(client.build()?).build()?)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn grpc_is_encrypted_unless_its_endpoint_says_otherwise() {
+        assert!(["https://a:4317", "a:4317"].into_iter().all(super::uses_tls));
+        assert!(!["http://a:4317", "unix:///run/a", "unix:a"].into_iter().any(super::uses_tls));
+    }
 }
