@@ -1,11 +1,9 @@
 //! Opening the database, its migrations, and transactions.
 
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
-use sqlx::any::{AnyArguments, AnyConnectOptions, AnyPoolOptions};
+use sqlx::any::{AnyArguments, AnyPoolOptions};
 use sqlx::migrate::{Migration, MigrationType, Migrator};
 use sqlx::{
     Any, AnyConnection, AnyPool, AssertSqlSafe, ConnectOptions, Executor, Row, SqlSafeStr,
@@ -14,7 +12,7 @@ use sqlx::{
 use tokio::sync::{Mutex, MutexGuard, OnceCell};
 
 use crate::report::Turns;
-use crate::{Error, Result};
+use crate::{Error, Result, location};
 
 /// In order, from version 1. Older gateways run on during an upgrade, so a migration may only add.
 const MIGRATIONS: [&str; 1] = [include_str!("../migrations/1.sql")];
@@ -85,22 +83,13 @@ pub async fn timed<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(TIMEOUT, work).await.unwrap_or_else(|_| Err(late()))
 }
 
-/// Creates the file if need be, for its owner alone, since it will hold prompts.
-fn sqlite_url(path: &Path) -> Result<String> {
-    let mut options = std::fs::OpenOptions::new();
-    let opened = options.append(true).create(true).mode(0o600).open(path);
-    let path = (opened.and_then(|_| std::path::absolute(path)))
-        .map_err(|error| Error::permanent(error.to_string()))?;
-    Ok(format!("sqlite:{}", percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC)))
-}
-
 impl Store {
     /// Connects only when it is first used.
     pub fn new(config: &anteroom_config::Store) -> Result<Self> {
         sqlx::any::install_default_drivers();
-        let url = match &config.url {
-            Some(url) => url.expose().to_owned(),
-            None => sqlite_url(config.path.as_deref().unwrap_or(Path::new("")))?,
+        let options = match &config.url {
+            Some(url) => location::postgres(url.expose())?,
+            None => location::sqlite(config.path.as_deref().unwrap_or(Path::new("")))?,
         };
         let is_sqlite = config.url.is_none();
         let pool = AnyPoolOptions::new()
@@ -115,7 +104,7 @@ impl Store {
                     Ok(())
                 })
             })
-            .connect_lazy_with(url.parse::<AnyConnectOptions>()?.disable_statement_logging());
+            .connect_lazy_with(options.disable_statement_logging());
         Ok(Self {
             pool,
             is_sqlite,

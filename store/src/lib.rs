@@ -18,6 +18,7 @@ mod error;
 mod files;
 mod keys;
 mod ledger;
+mod location;
 mod report;
 mod rows;
 mod sweep;
