@@ -189,7 +189,7 @@ def test_an_unusable_certificate_is_named_at_start(
     assert cause in ended.stderr
 
 
-def test_the_engine_is_told_the_attempt_as_its_parent(start_gateway, export_to):
+def test_the_engine_is_told_the_attempt_as_its_parent(start_gateway, export_to, monkeypatch):
     exports, parents = [], []
 
     class Traced(Engine):
@@ -203,6 +203,7 @@ def test_the_engine_is_told_the_attempt_as_its_parent(start_gateway, export_to):
 
     with over_http(exports) as url, serving(Traced) as traced:
         export_to(url)
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0")
         gateway = start_gateway({"app": {}}, pool={"backends": [traced]})
         list(ask(gateway, "app", 1, extra_headers=TRACEPARENT))
         _, attempt = whole_trace(exports)

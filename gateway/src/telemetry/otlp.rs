@@ -1,12 +1,16 @@
-//! The exporter of spans. Its library reads the standard variables, except those for TLS.
+//! The exporter of spans. Its library reads the standard variables, except those that are read here.
 
 use std::time::Duration;
 
 use anyhow::Context;
 use opentelemetry_otlp::tonic_types::transport::{Certificate, ClientTlsConfig, Identity};
 use opentelemetry_otlp::{
-    OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, SpanExporter, WithHttpConfig, WithTonicConfig,
+    OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, SpanExporter, WithExportConfig, WithHttpConfig,
+    WithTonicConfig,
 };
+
+/// Stands for a timeout of 0, which means no limit. The library would take that as no time.
+const LONGEST_EXPORT: Duration = Duration::from_secs(3600);
 
 /// The name and value of a setting's variable: that for traces, or else that for all signals.
 pub fn variable(setting: &str) -> Option<(String, String)> {
@@ -50,8 +54,14 @@ pub fn exporter() -> anyhow::Result<SpanExporter> {
         (None, None) => None,
         _ => anyhow::bail!("a CLIENT_CERTIFICATE and a CLIENT_KEY must be given together"),
     };
+    let timeout = match variable("TIMEOUT").and_then(|(_, milliseconds)| milliseconds.parse().ok())
+    {
+        None => OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT,
+        Some(0) => LONGEST_EXPORT,
+        Some(milliseconds) => Duration::from_millis(milliseconds),
+    };
     if is_set_to("PROTOCOL", "grpc") {
-        let builder = SpanExporter::builder().with_tonic();
+        let builder = SpanExporter::builder().with_tonic().with_timeout(timeout);
         if variable("ENDPOINT").is_none_or(|(_, it)| !uses_tls(&it)) {
             return Ok(builder.build()?);
         }
@@ -65,9 +75,7 @@ pub fn exporter() -> anyhow::Result<SpanExporter> {
         }
         return Ok(builder.with_tls_config(tls).build()?);
     }
-    let timeout = variable("TIMEOUT").and_then(|(_, milliseconds)| milliseconds.parse().ok());
-    let mut client = reqwest::blocking::Client::builder()
-        .timeout(timeout.map_or(OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, Duration::from_millis));
+    let mut client = reqwest::blocking::Client::builder().timeout(timeout);
     if let Some(pem) = authority {
         client = client.tls_certs_only(reqwest::Certificate::from_pem_bundle(pem.as_bytes())?);
     }
@@ -75,7 +83,11 @@ pub fn exporter() -> anyhow::Result<SpanExporter> {
         client = client
             .identity(reqwest::Identity::from_pem(format!("{certificate}\n{key}").as_bytes())?);
     }
-    Ok(SpanExporter::builder().with_http().with_http_client(client.build()?).build()?)
+    Ok(SpanExporter::builder()
+        .with_http()
+        .with_timeout(timeout)
+        .with_http_client(client.build()?)
+        .build()?)
 }
 
 #[cfg(test)]
