@@ -80,6 +80,7 @@ export function tiles({ traffic, dry_run, pools }) {
   };
   const [worst] = worstFirst(pools);
   const met = worst ? attainmentOf(worst) : null;
+  const aside = worst && worst.tally.unserved > worst.tally.shortfalls ? "; tenants' own limits aside" : "";
   const scope = pools.length > 1 ? `worst pool: ${worst?.name}` : "worst class, last minute";
   return make(
     "div",
@@ -91,7 +92,7 @@ export function tiles({ traffic, dry_run, pools }) {
     ...(dry_run ? [count("Would be refused", "would_refuse", "warn")] : []),
     met == null
       ? tile("Served in time", NONE, "no requests in the last minute")
-      : tile("Served in time", percent(met), scope, toneOf(worst)),
+      : tile("Served in time", percent(met), `${scope}${aside}`, toneOf(worst)),
   );
 }
 
@@ -138,6 +139,8 @@ export function predicted({ predictions, pools, dry_run }) {
   const isExplained = (/** @type {PoolSummary} */ { name }) => predictions.some((it) => it.pool === name && !it.limit);
   const others = used.filter((pool) => (!pool.is_timed || isLate(pool)) && !isExplained(pool));
   const names = others.slice(0, MAX_POOL_NOTICES).map(({ name }) => name);
-  const more = predictions.length > 0 && others.length > 0 ? `Cannot tell of others, in ${names.join(", ")}.` : "";
+  const why = others.some(isLate) ? "objectives are being missed" : "the backends are being timed";
+  const caveat = `Cannot tell whether more would be refused for capacity in ${names.join(", ")}: ${why}.`;
+  const more = predictions.length > 0 && others.length > 0 ? caveat : "";
   return panel("Who would be refused", "last minute, predicted", make("div", "", rows, make("p", "quiet", more)));
 }
