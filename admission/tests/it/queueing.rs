@@ -146,7 +146,8 @@ fn a_reload_keeps_who_has_had_how_much() {
 /// 200 backends with one slot each, the requests that fill them, and so many waiters.
 fn large_pool(waiters: usize) -> (Rig, Vec<Ticket>, Vec<Ticket>) {
     let backends: Vec<_> = (0..200).map(|n| format!("'http://b{n}'")).collect();
-    let classes = "classes: [{name: urgent}, {name: standard}]\n";
+    let classes =
+        "classes: [{name: urgent, queue_timeout: 2s}, {name: standard, queue_timeout: 10s}]\n";
     let pool = one_slot("max_queue: 1000").replace("'http://a'", &backends.join(","));
     let mut rig = Rig::new(&format!("{classes}{pool}"));
     let running = (0..200).map(|_| rig.run(ASK)).collect();
