@@ -7,7 +7,7 @@ use crate::harness::*;
 use crate::print_table;
 use crate::proxies::Proxy;
 
-const CAPS: [u32; 4] = [128, 160, 192, 256];
+const CAPS: [u32; 4] = [128, 192, 256, 320];
 
 /// The first run of a `load` or `simulate` report, on the trace named by `TRACE` if that is set.
 pub async fn replay(args: &[&str]) -> Value {

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use anteroom_config::exposition;
 use anteroom_store::{DAY, Span, now, rfc3339};
 use futures_util::future::join_all;
 use reqwest::Method;
@@ -45,6 +46,13 @@ pub async fn churn() {
 /// 20 microseconds for the one prompt token that it has for each token of output. This many fill 50 ms.
 const ALLOWED_ROWS: f64 = (50.0 - 7.0) / (0.4 + 300.0 * 76e-6 + 0.02);
 
+/// The engine's own count of its output tokens.
+async fn generated(url: &str) -> f64 {
+    let page = direct().get(format!("{url}/metrics")).send().await.unwrap().text().await.unwrap();
+    let mut samples = exposition::samples(&page);
+    samples.find(|sample| sample.name == "vllm:generation_tokens_total").unwrap().value
+}
+
 pub async fn beside_chat() {
     let run = async |(name, has_batch, has_chat): (&str, bool, bool)| {
         let ((_engine, url), database) =
@@ -58,9 +66,12 @@ pub async fn beside_chat() {
             let rows = (0..5000).map(|row| numbered_chat(row, 200, rand::random_range(100..=300)));
             gateway.submit("a", CHAT, &jsonl(CHAT, rows)).await;
         }
-        pause(40_000).await;
-        let output =
-            async || gateway.metric("tokens_total", &[("tenant", "a"), ("kind", "output")]).await;
+        pause(60_000).await;
+        // The gateway counts a row's tokens when it ends, which would move earlier work into the interval.
+        let output = async || {
+            generated(&url).await
+                - gateway.metric("tokens_total", &[("tenant", "b"), ("kind", "output")]).await
+        };
         let (before, began) = (output().await, Instant::now());
         let chats =
             (0..2 * INTERACTIVE_REQUESTS).filter(|_| has_chat).map(|n| interactive(&gateway, n));

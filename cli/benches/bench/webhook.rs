@@ -95,13 +95,15 @@ pub fn reviews() {
 /// Creates go in turn to an exempt namespace, to a plain one, and to one with a quota.
 pub async fn creates() {
     let hook = Webhook::start(1, &[]).await;
-    hook.policy(merged(rules(), json!({"namespaces": {"b": {"gpuQuota": 1000}}}))).await;
-    let mut times = [Vec::new(), Vec::new(), Vec::new()];
+    // The quota is the one rule that counts pods, so only its namespace takes reservations.
+    hook.policy(json!({"maxGpusPerPod": 8, "namespaces": {"b": {"gpuQuota": 1000}}})).await;
+    let (mut times, before) = ([Vec::new(), Vec::new(), Vec::new()], hook.writes(&["configmaps"]));
     for (turn, namespace) in ["anteroom", "a", "b"].iter().enumerate().cycle().take(600) {
         let start = Instant::now();
         hook.create(namespace, gpu_pod(1, json!({}))).await.unwrap();
         times[turn].push(start.elapsed().as_secs_f64() * 1e3);
     }
+    assert_eq!(hook.writes(&["configmaps"]) - before, 200.0, "one reservation for each pod in b");
     let names = ["without the webhook", "with it", "with it and a reservation"];
     print_table(
         ["Pod create", "Median ms", "p99 ms"],
